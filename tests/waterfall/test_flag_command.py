@@ -178,3 +178,32 @@ def test_a_stack_of_gains_is_turned_with_its_waterfall(channels):
     with open_arrays("night.npz") as arrays:
         located = locate(arrays, "data", transpose=True)
         assert (located.companion(arrays["gain"]) == gains).all()
+
+
+GONE = np.random.default_rng(0).random(DATA.shape) < 0.1
+PACKED = np.where(GONE, -32768, np.round((DATA - 30) / 0.002)).astype(np.int16)
+MARKED = {
+    "fill": (np.where(GONE, -9999.9, DATA).astype("f4"), {"_FillValue": -9999.9}, None),
+    "missing": (np.where(GONE, 1e20, DATA), {"missing_value": [-1.0, 1e20]}, None),
+    "never written": (np.where(GONE, 9.97e36, DATA), {}, 9.97e36),
+    "packed": (PACKED, {"_FillValue": -32768, "scale_factor": 0.002, "add_offset": 30.0}, None),
+}
+
+
+@pytest.mark.parametrize("kind", MARKED)
+def test_hdf5_cells_that_are_marked_as_missing_are_left_out(kind):
+    values, attributes, fill = MARKED[kind]
+    with h5py.File("night.h5", "w") as file:
+        file.create_dataset("power", data=values, fillvalue=fill).attrs.update(attributes)
+    with h5py.File("night.h5") as file, open_arrays("night.h5") as arrays:
+        for waterfall in (file["power"], locate(arrays).waterfall):
+            post = sf.flag(None, None, waterfall)
+            np.testing.assert_allclose(post.waterfall, np.where(GONE, np.nan, DATA), atol=0.001)
+            assert post.flags.nonzero().tolist() == [[11, 23]]
+
+
+def test_null_cells_of_a_fits_table_are_left_out():
+    column = fits.Column("DATA", "64I", array=PACKED, null=-32768)
+    fits.BinTableHDU.from_columns([column]).writeto("night.fits")
+    with open_arrays("night.fits") as arrays:
+        np.testing.assert_array_equal(locate(arrays).waterfall, np.where(GONE, np.nan, PACKED))

@@ -13,6 +13,7 @@ from steadfit.data import as_tensor
 from steadfit.data.chunked import is_dask
 from steadfit.data.units import error_in_unit
 from steadfit.errors import InputError, require_choice
+from steadfit.io.arrays import decoded
 from steadfit.likelihoods import FORMS
 from steadfit.results.flagged import Flagged
 from steadfit.runtime import resolve_device, resolve_seed, scoped, whole_number
@@ -80,6 +81,7 @@ def flag(
         device = waterfall.device if isinstance(waterfall, Tensor) else "cpu"
     device, seed = resolve_device(device), resolve_seed(seed)
     draws = whole_number("draws", draws, 10, MOST_DRAWS)
+    waterfall, gain, yerr, mask = map(decoded, (waterfall, gain, yerr, mask))
     with scoped(device, seed):
         yerr, width = (
             _in_unit_of(waterfall, value, name)

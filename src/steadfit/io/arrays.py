@@ -12,6 +12,44 @@ import numpy as np
 
 from steadfit.errors import InputError
 
+_MISSING = ("_FillValue", "missing_value")
+
+
+class Decoded:
+    """An HDF5 data set as the netCDF conventions define it: unpacked, and NaN where missing."""
+
+    dtype = np.dtype(float)
+
+    def __init__(self, dataset: Any, missing: list[Any]) -> None:
+        self.dataset, self.missing = dataset, missing
+        self.shape, self.ndim, self.chunks = dataset.shape, dataset.ndim, dataset.chunks
+        self.scale = dataset.attrs.get("scale_factor", 1.0)
+        self.offset = dataset.attrs.get("add_offset", 0.0)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        packed = self.dataset[index]
+        values = packed.astype(float) * self.scale + self.offset
+        return np.where(np.isin(packed, self.missing), np.nan, values)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[...], dtype)
+
+
+def decoded(value: Any) -> Any:
+    """`value` itself, unless it is an HDF5 data set that is packed or marks missing cells."""
+    if isinstance(value, list | tuple) and len(value) and hasattr(value[0], "fillvalue"):
+        return [decoded(term) for term in value]
+    if not hasattr(value, "fillvalue") or value.dtype.kind not in "iuf":
+        return value
+    marks = [mark for key in _MISSING for mark in np.ravel(value.attrs.get(key, []))]
+    # What HDF5 gives for cells that were never written. A mask or a gain may well mean 0 or 1.
+    marks += [value.fillvalue] * (value.fillvalue not in (0, 1) and value.dtype.itemsize > 1)
+    # A mark saved in double precision must still match single-precision cells.
+    kind = value.dtype.type if value.dtype.kind == "f" else float
+    missing = [kind(mark) for mark in marks]
+    packed = "scale_factor" in value.attrs or "add_offset" in value.attrs
+    return Decoded(value, missing) if missing or packed else value
+
 
 @dataclass
 class Stored:
@@ -108,7 +146,7 @@ def _hdf5(file: Path, stack: ExitStack) -> dict[str, Stored]:
 
     def visit(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset):
-            found[name] = Stored(item)
+            found[name] = Stored(decoded(item))
 
     stack.enter_context(h5py.File(file, "r")).visititems(visit)
     return found
@@ -122,20 +160,23 @@ def _fits(file: Path, stack: ExitStack) -> dict[str, Stored]:
         warnings.simplefilter("ignore", fits.verify.VerifyWarning)
         warnings.filterwarnings("error", "File may have been truncated")
         for number, hdu in enumerate(stack.enter_context(fits.open(file))):
-            name = (
-                hdu.name
-                if hdu.name and not any(k.split("/")[0] == hdu.name for k in found)
-                else str(number)
-            )
+            taken = {"", *(key.split("/")[0] for key in found)}
+            name = str(number) if hdu.name in taken else hdu.name
             if hdu.data is None:
                 continue
             if hdu.is_image:
                 found[name] = Stored(hdu.data, axes=_header_axes(hdu.header, hdu.data.shape))
             else:
-                found |= {
-                    f"{name}/{column}": Stored(hdu.data[column]) for column in hdu.columns.names
-                }
+                found |= {f"{name}/{c.name}": Stored(_column(hdu.data, c)) for c in hdu.columns}
     return found
+
+
+def _column(table: Any, column: Any) -> np.ndarray:
+    """With NaN for TNULL, which marks an integer's missing value before it is scaled."""
+    values = table[column.name]
+    if not isinstance(column.null, int) or values.dtype.kind not in "iuf":
+        return values
+    return np.where(np.asarray(table)[column.name] == column.null, np.nan, values)
 
 
 def _header_axes(header: Any, shape: tuple[int, ...]) -> dict[str, tuple[int, np.ndarray]]:
