@@ -24,7 +24,9 @@ def test_forward_backward_equals_the_sum_over_all_paths():
     paths = np.array(list(itertools.product(range(STATES), repeat=5)))
     weights = law[paths[:, 0]] * matrix.numpy()[paths[:, 1:], paths[:, :-1]].prod(1)
     weights *= emitted.numpy()[np.arange(5), paths, 0].prod(1)
-    assert float(chain.log_likelihood(emitted, matrix)) == pytest.approx(np.log(weights.sum()))
+    assert float(chain.log_likelihood(emitted.split(2), matrix[None])) == pytest.approx(
+        np.log(weights.sum())
+    )
     weights /= weights.sum()
     states, moves = np.zeros((5, STATES)), np.zeros((STATES, STATES))
     np.add.at(states, (np.arange(5), paths), weights[:, None])
@@ -39,8 +41,13 @@ def test_forward_backward_equals_the_sum_over_all_paths():
 def test_a_long_chain_in_pieces_equals_the_plain_recursion(steps):
     emitted, matrix = random_chain(steps, chain.FEW_CHAINS, seed=steps)
     few = emitted[..., :2]
+    # One draw for each chain, and each with runs of its own frequency.
+    shares = torch.linspace(0.001, 0.1, chain.FEW_CHAINS, dtype=torch.float64)
+    matrices = chain.transitions(shares[:, None].expand(-1, STATES - 1))
+    together = chain.log_likelihood([emitted], matrices)
+    torch.testing.assert_close(chain.log_likelihood(few.split(300), matrices[:2]), together[:2])
     torch.testing.assert_close(
-        chain.log_likelihood(few, matrix), chain.log_likelihood(emitted, matrix)[:2]
+        chain.log_likelihood([emitted[..., -1:]], matrices[-1:]), together[-1:]
     )
     torch.testing.assert_close(
         chain.smooth(few, matrix).states, chain.smooth(emitted, matrix).states[..., :2]

@@ -188,3 +188,21 @@ def test_no_rows_of_single_powers_are_left_flagged_by_the_start():
         data = np.random.default_rng(seed).gamma(1, size=(100, 256))
         data[10, 32] += 100
         assert flags_of(data).mean(1).max() < 0.5
+
+
+@pytest.mark.parametrize("rate", [0.003, 0.03, 0.3, 2.0])
+@pytest.mark.parametrize("shape", [(200, 128), (5, 512), (1024,)])
+@pytest.mark.parametrize("unit", [1, np.float32(0.37)])
+def test_sparse_counts_are_not_interference(rate, shape, unit):
+    counts = np.random.default_rng(0).poisson(rate, shape)
+    assert not flags_of(unit * counts).any()
+    counts.flat[700] += 40
+    assert np.flatnonzero(flags_of(unit * counts)).tolist() == [700]
+
+
+def test_a_flare_is_found_in_a_falling_spectrum_of_counts():
+    rate = np.tile(np.geomspace(30, 0.01, 128), (200, 1))
+    rate[90:94, 60:] += 5
+    flags = flags_of(np.random.default_rng(0).poisson(rate))
+    assert flags[90:94, 60:].mean() > 0.9
+    assert not np.delete(flags, np.s_[90:94], 0).any()

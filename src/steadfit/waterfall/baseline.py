@@ -10,12 +10,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from steadfit import likelihoods
 from steadfit.waterfall import chain, skewness
-from steadfit.waterfall.blocks import Block
-from steadfit.waterfall.smoothing import TimeBasis
+from steadfit.waterfall.blocks import Block, Index
+from steadfit.waterfall.smoothing import MOST_DOF, TimeBasis
 
 BINS = 512
 """Bins of the histograms from which the spread of the runs' mean residuals is read."""
+
+UNIFORM_DENSITY = (1e-12, 1 / 6)
+"""The bounds on σ/Δ. Below them single precision fails. Above them, as where every count is 0 or
+1, an anomaly would be no wider than the noise, and would explain every cell."""
+
+FARTHEST = 1e15
+"""In σ. The square of a residual beyond it would overflow in single precision."""
+
+WEIGHTLESS = 1e3
+"""In σ. A cell beyond it is flagged, and its square times a weight near zero must stay small."""
+
+LEAST_WEIGHT = 1e-3
+"""Where all is flagged, even less weight than this would draw the gain towards the burst."""
 
 
 class Sums(NamedTuple):
@@ -72,11 +86,13 @@ class Baseline:
     fraction: Tensor
     matrix: Tensor
     excess: Tensor
-    skew: Tensor | None = None
+    step: Tensor
+    """The value of one count, or zero if the data are not counts."""
+    skew: Tensor | None
     """(channels,): the noise's skewness, if it has any."""
 
-    def design(self, rows: object) -> Tensor:
-        gain = self.basis.spline(rows) @ self.gain
+    def design(self, rows: Index) -> Tensor:
+        gain = self.basis.curve(self.gain, rows)
         return torch.cat([gain.unsqueeze(1), self.basis.drifts(rows)], 1)
 
     def fitted(self, block: Block) -> Tensor:
@@ -85,7 +101,7 @@ class Baseline:
     def sigma(self, block: Block) -> Tensor:
         if block.yerr is not None:
             return block.yerr
-        factor = (self.basis.spline(block.rows) @ self.noise_change).exp()
+        factor = self.basis.curve(self.noise_change, block.rows).exp()
         return factor.unsqueeze(1) * self.noise[block.channels]
 
     def residuals(self, block: Block) -> Tensor:
@@ -98,33 +114,39 @@ class Baseline:
     def with_(self, **changes: Tensor | None) -> "Baseline":
         return replace(self, **changes)  # type: ignore[arg-type]
 
-    def _flags(self, block: Block, z: Tensor, sigma: Tensor) -> Flags:
-        dof, leverage = self.dof[block.channels], self.leverage[block.channels]
+    def _gaussian(self, z: Tensor, channels: Index) -> Tensor:
+        """Residuals as Gaussian ones of the same rarity. Single precision halves the time of all
+        that follows, and is ample for probabilities."""
         if self.skew is not None:
-            z = skewness.as_gaussian(z, self.skew[block.channels])
+            gaussian = skewness.as_gaussian(z, self.skew[channels])
+            # A stretch of empty cells lies at the mean of sparse counts, and is no excess.
+            z = gaussian.minimum(z) if self.step else gaussian
+        z = z.float().clamp_(-FARTHEST, FARTHEST)
         # The noise is only estimated, so z follows Student's t. This has a Gaussian's exponent.
-        z = ((dof + 1) * (z.square() / (dof * (1 + leverage))).log1p()).sqrt().copysign(z)
+        # Sparse counts are the exception: their noise is known to be less than is assumed.
+        dof = self.dof.where(self.noise >= self.step, MOST_DOF)[channels].float()
+        width = dof * (1 + self.leverage[channels].float())
+        return z.square().div_(width).log1p_().mul_(dof + 1).sqrt_().copysign_(z)
+
+    def _flags(self, block: Block, z: Tensor, sigma: Tensor) -> Flags:
+        z, fraction = self._gaussian(z, block.channels), self.fraction.float()
         counted = block.valid & (self.line[block.channels] < 0.5)
-        uniform = (sigma / self.anomaly_range).clamp(1e-12, 1e6).expand_as(z)
-        not_lone = chain.not_lone(z, uniform, self.fraction)
+        uniform = (sigma / self.anomaly_range).float().clamp_(*UNIFORM_DENSITY).expand_as(z)
+        lone = likelihoods.anomaly_probability(z, 0.0, 1.0, fraction, uniform.reciprocal())
         if self.correlated is None:
-            clean = not_lone.round() if self.hard else not_lone
-            lone, none = ((1 - clean) * counted).sum(), torch.zeros_like(self.matrix)
-            return Flags(clean, z.new_zeros(()), lone, none)
-        # Single precision halves the time, and is ample for probabilities.
-        z, uniform, along = (self._along(v) for v in (z.float(), uniform.float(), counted))
-        fraction, excess = self.fraction.float(), self.excess.float()
-        densities = chain.run_densities(z, excess)
-        emitted = chain.emissions(densities, uniform, fraction, along)
+            lone, none = lone.round() if self.hard else lone, torch.zeros_like(self.matrix)
+            return Flags(1 - lone.double(), none.new_zeros(()), (lone * counted).sum(), none)
         # The run of wild cells is as short as the last Gaussian one, and is trusted as little.
-        emitted[:, -1] = emitted[:, 0].log().lerp_(emitted[:, -1].log(), 1 / excess[-1]).exp_()
+        trust = torch.cat([self.excess, self.excess[-1:]]).reciprocal().float()
+        uniform, valid = self._along(uniform), None if counted.all() else self._along(counted)
+        emitted = chain.emissions(self._along(z), uniform, fraction, valid, trust)
         states, moves = chain.smooth(emitted, self.matrix)
-        quiet = self._along(states[:, 0]).double()
-        faint = self._along(states[:, 1] * (1 - fraction) * densities[:, 1] / emitted[:, 1])
+        quiet = self._along(states[:, 0])
+        faint = self._along(states[:, 1] * (1 - fraction * uniform / emitted[:, 1]))
         return Flags(
-            clean=not_lone * quiet.where(counted, 1.0),
-            faint=faint.double() * counted,
-            lone=(quiet * (1 - not_lone) * counted).sum(),
+            clean=(1 - lone.double()).mul_(quiet.where(counted, 1.0)),
+            faint=(faint * counted).double(),
+            lone=(quiet * lone * counted).sum(),
             moves=moves.double(),
         )
 
@@ -132,45 +154,53 @@ class Baseline:
         """(..., rows, channels) with the chain's axis first, and back again."""
         return values if self.correlated == "time" else values.mT.contiguous()
 
-    def sums(self, block: Block) -> Sums:
-        """The E step. The faintest runs count too, less their level: with the clean cells alone,
-        the baseline would sink to meet the lower half of the noise."""
-        sigma = self.sigma(block)
-        z = block.kept((block.data - self.fitted(block)) / sigma)
-        flags = self._flags(block, z, sigma)
-        clean, z = block.kept(flags.clean), z.clamp(-1e3, 1e3)
-        level, count = chain.RUNS[0].level, clean + flags.faint
-        # Where all is flagged, even the least weight would draw the gain towards the burst.
-        counted = count > 1e-3
-        count, shift = count * counted, flags.faint * counted * (level / self.excess[0])
+    def _expected(self, z: Tensor, flags: Flags, block: Block) -> tuple[Tensor, Tensor, Tensor]:
+        """How far each cell counts as noise, and that noise's expected value and square.
+
+        The faintest runs count too, less their level: with the clean cells alone, the baseline
+        would sink to meet the lower half of the noise.
+        """
+        level, count = chain.RUNS[0].level, block.kept(flags.clean) + flags.faint
+        counted = count > LEAST_WEIGHT
+        count, shift = count.mul_(counted), flags.faint * counted * (level / self.excess[0])
         if self.skew is not None:
             # The fit starts at the median, below the mean of skewed noise. Rows would stay there
             # as faint runs if their whole level were taken off.
             shift = shift / (1 + self.skew[block.channels].square())
-        pull = count * z - shift
-        squares = (pull - shift) * z + shift * level
+        pull = (count * z).sub_(shift)
+        return count, pull, (pull - shift).mul_(z).add_(shift, alpha=level)
+
+    def sums(self, block: Block) -> Sums:
+        """The E step."""
+        sigma, channels = self.sigma(block), len(self.noise)
+        z = block.kept((block.data - self.fitted(block)).div_(sigma))
+        flags = self._flags(block, z, sigma)
+        count, pull, squares = self._expected(z.clamp_(-WEIGHTLESS, WEIGHTLESS), flags, block)
         usual = (self.line[block.channels] < 0.5).to(z.dtype)
         # In units of each channel's noise, so that no choice of units can overflow the squares.
         inverse = self.noise[block.channels] / sigma
-        weight, pull = count * inverse.square(), pull * inverse
+        weight, pull = count * inverse.square(), pull.mul_(inverse)
         height, say = (values[block.channels] for values in self._say_on_gain())
-        surplus = squares - count / (1 + self.leverage[block.channels])
-        row_weights = torch.stack([weight @ (say * height), 2 * count @ usual])
-        design, spline = self.design(block.rows), self.basis.spline(block.rows)
+        surplus = squares @ usual - count @ (usual / (1 + self.leverage[block.channels]))
+        shared_normal, shared_pull = self.basis.equations(
+            block.rows,
+            torch.stack([weight @ (say * height), 2 * (count @ usual)]),
+            torch.stack([pull @ say, surplus]),
+        )
+        design = self.design(block.rows)
         pairs = (design.unsqueeze(2) * design.unsqueeze(1)).flatten(1)
-        channels = len(self.noise)
         return Sums(
             normal=block.widened(pairs.T @ weight, channels).T.unflatten(1, (design.shape[1], -1)),
             pull=block.widened(design.T @ pull, channels).T,
             squares=block.widened(squares.sum(0), channels),
             cells=block.widened(count.sum(0), channels),
-            shared_normal=spline.T @ (row_weights.unsqueeze(2) * spline),
-            shared_pull=torch.stack([pull @ say, surplus @ usual]) @ spline,
-            lone=flags.lone,
+            shared_normal=shared_normal,
+            shared_pull=shared_pull,
+            lone=flags.lone.double(),
             moves=flags.moves,
-            flagged=((block.valid * (1 - clean)) @ usual).sum(),
-            histograms=self.histograms(z, block.valid * usual),
-            moments=skewness.moments(z, count * usual),
+            flagged=block.kept(1 - flags.clean).sum(0) @ usual,
+            histograms=self.histograms(z, block.kept(usual.expand_as(z))),
+            moments=skewness.moments(z, count) @ usual,
         )
 
     def _say_on_gain(self) -> tuple[Tensor, Tensor]:
@@ -185,14 +215,14 @@ class Baseline:
         counts = z.new_zeros(len(chain.RUNS), BINS)
         if self.correlated is None:
             return counts
-        both = torch.stack([z.clamp(-4, 4) * counted, counted])
+        both = torch.stack([z.float().clamp(-4, 4).mul_(counted), counted.float()])
         both = both.mT if self.correlated == "time" else both
         for count, run in zip(counts, chain.RUNS, strict=True):
             length = min(int(run.length), both.shape[-1])
             total, cells = both.unfold(-1, length, length // 2 or 1).sum(-1).flatten(1)
             score = total / cells.clamp(min=1).sqrt()
             bins = (BINS / 2 * (1 + score / (1 + score.abs()))).long()
-            count.scatter_add_(0, bins, (cells > length / 4).to(z.dtype))
+            count.scatter_add_(0, bins, (cells > length / 4).to(counts.dtype))
         return counts
 
 

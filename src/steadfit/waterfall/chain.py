@@ -7,6 +7,7 @@ across the chains.
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -29,8 +30,25 @@ RUNS = (Run(0.5, 1.0, 128.0), Run(1.0, 1.0, 32.0), Run(2.0, 1.3, 8.0), Run(0.0, 
 LENGTHS = (*(run.length for run in RUNS), 4.0)
 """The last state is a run of cells that may hold anything, like the lone anomalies."""
 
-FEW_CHAINS = 48
-"""With fewer chains than this, Python's overhead at each step outweighs the arithmetic."""
+FEW_CHAINS = 96
+MANY_STEPS = 256
+"""With fewer chains and more steps, Python's overhead at each step outweighs the arithmetic."""
+
+
+class Moves(NamedTuple):
+    """One step of the chains. Those of different draws differ only in how often runs start, so
+    they can lie side by side under one `matrix`."""
+
+    matrix: Tensor
+    starts: Tensor | None = None
+    """(states, chains): what each chain adds to the first column of the matrix."""
+
+    def __call__(self, law: Tensor) -> Tensor:
+        moved = self.matrix @ law
+        return moved if self.starts is None else moved.addcmul_(self.starts, law[..., :1, :])
+
+    def repeated(self, count: int) -> "Moves":
+        return self if self.starts is None else Moves(self.matrix, self.starts.repeat(1, count))
 
 
 class Smoothed(NamedTuple):
@@ -42,31 +60,30 @@ class Smoothed(NamedTuple):
     """The expected number of steps (..., to, from). A chain's first step is from quiet."""
 
 
-def not_lone(z: Tensor, uniform: Tensor, fraction: Tensor) -> Tensor:
-    """The probability that a cell in the quiet state is noise, and not a lone anomaly."""
-    return 1 - likelihoods.anomaly_probability(z, 0.0, 1.0, fraction, uniform.reciprocal())
+def emissions(
+    z: Tensor, uniform: Tensor, fraction: Tensor, valid: Tensor | None, trust: Tensor | None = None
+) -> Tensor:
+    """The density in each state of residuals `z` (steps, ..., chains), lone anomalies included.
 
-
-def run_densities(z: Tensor, excess: Tensor | None = None) -> Tensor:
-    """The density of residuals `z` (steps, ..., chains) in the quiet state and each Gaussian run.
-
-    `excess` is, for each run, how much more the mean of that many quiet cells varies than white
-    noise would. The run's evidence is divided by it.
+    `uniform` is an anomaly's density and `fraction` their rate; both broadcast against `z`. A cell
+    that is not `valid` favours no state. `trust` multiplies each run's log evidence.
     """
-    level, spread = z.new_tensor([(0.0, 1.0), *(run[:2] for run in RUNS)]).T.unsqueeze(-1)
-    log_density = likelihoods.gaussian(z.unsqueeze(-2), level, spread)
-    if excess is not None:
-        trust = torch.cat([excess.new_ones(1), excess.reciprocal()]).unsqueeze(-1)
-        log_density = torch.lerp(log_density[..., :1, :], log_density, trust)
-    least = math.log(torch.finfo(z.dtype).tiny) * 0.7  # subnormal numbers are slow
-    return log_density.clamp(min=least).exp()
-
-
-def emissions(densities: Tensor, uniform: Tensor, fraction: Tensor, valid: Tensor) -> Tensor:
-    """Each state's density, lone anomalies included. A missing cell favours no state."""
-    uniform = uniform.unsqueeze(-2).expand_as(densities[..., :1, :])
-    mixed = torch.lerp(densities, uniform, fraction[..., None, None])
-    return torch.cat([mixed, uniform], -2).where(valid.unsqueeze(-2), 1.0)
+    # The last state's Gaussian only holds its place, and gets no weight.
+    level, spread = z.new_tensor([(0.0, 1.0), *(run[:2] for run in RUNS), (0.0, 1.0)]).T
+    peak = likelihoods.gaussian(0.0, level, spread)
+    powers = torch.stack([peak, level / spread**2, -0.5 / spread**2])
+    if trust is not None:
+        powers[:, 1:] = torch.lerp(powers[:, :1], powers[:, 1:], trust)
+    constant, linear, square = powers.unsqueeze(-1) / math.log(2)  # exp2 is quicker than exp
+    z, uniform, fraction = (torch.atleast_1d(v).unsqueeze(-2) for v in (z, uniform, fraction))
+    exponent = torch.addcmul(constant, z, (z * square).add_(linear))
+    least = math.log2(torch.finfo(z.dtype).tiny) * 0.7  # subnormal numbers are slow
+    last = torch.arange(len(level), device=z.device).unsqueeze(1) > len(RUNS)
+    emitted = exponent.clamp_(min=least).exp2_().lerp(uniform, fraction.where(~last, 1.0))
+    if trust is not None:
+        quiet, wild = emitted[..., 0, :], emitted[..., -1, :]
+        wild.log_().lerp_(quiet.log(), 1 - trust[-1]).exp_()
+    return emitted if valid is None else emitted.where(valid.unsqueeze(-2), 1.0)
 
 
 def transitions(
@@ -95,64 +112,79 @@ def stationary(matrix: Tensor) -> Tensor:
     return law.clamp(min=1e-18)
 
 
-def log_likelihood(emitted: Tensor, matrix: Tensor) -> Tensor:
-    """The log probability of each chain's data, summed over every path: (..., chains)."""
-    return _filtered(emitted, stationary(matrix), matrix)[1]
+def log_likelihood(stretches: Iterable[Tensor], matrices: Tensor) -> Tensor:
+    """The log probability of each draw's data, summed over every path.
+
+    The emissions come in `stretches` (steps, states, draws × chains) that fit in the cache.
+    `matrices` (draws, to, from) may differ in their first column alone.
+    """
+    matrix = torch.nn.functional.pad(matrices[0, :, 1:], (1, 0))
+    law, starts = stationary(matrices)[..., 0].T, matrices[..., 0].T
+    total = matrices.new_zeros(())
+    for emitted in stretches:
+        if (chains := emitted.shape[-1] // law.shape[1]) > 1:
+            law, starts = (values.repeat_interleave(chains, 1) for values in (law, starts))
+        law, gained = _filter(emitted, law, Moves(matrix, starts.contiguous()))
+        total = total + gained
+    return total.view(len(matrices), -1).sum(1)
 
 
 def smooth(emitted: Tensor, matrix: Tensor) -> Smoothed:
     """The forward-backward algorithm, in the precision of `emitted`."""
     law, matrix = stationary(matrix).to(emitted), matrix.to(emitted)
     # The backward pass is the same recursion, on the reversed data with the transposed matrix.
-    both = _filtered(
-        torch.stack([emitted, emitted.flip(0)], 1),
-        torch.stack([law, torch.ones_like(law)]),
-        torch.stack([matrix, matrix.mT]),
-    )[0]
-    forward, backward = both[:, 0], both[:, 1].flip(0)
+    both = torch.stack([emitted, emitted.flip(0)], 1)
+    laws, matrices = torch.stack([law, torch.ones_like(law)]), torch.stack([matrix, matrix.mT])
+    _filter(both, laws, Moves(matrices), keep=True)
+    forward, backward = both[:, 0], both[:-1, 1].flip(0)
     states = forward.clone()
-    states[:-1] *= matrix.mT @ backward[1:]
+    states[:-1] *= matrix.mT.expand(len(backward), *matrix.shape) @ backward
     totals = states.sum(-2, keepdim=True)
-    moves = matrix * (backward[1:] @ forward[:-1].div_(totals[:-1]).mT).sum(0)
+    moves = matrix * (backward @ forward[:-1].div_(totals[:-1]).mT).sum(0)
     states /= totals
     moves[..., 0] += states[0].sum(-1)
     return Smoothed(states, moves)
 
 
-def _filtered(emitted: Tensor, law: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Each step's state given the data so far, and the log probability of all the data."""
-    steps = len(emitted)
-    if emitted[0, ..., 0, :].numel() >= FEW_CHAINS or steps < 256:
-        filtered, totals = _sweep(emitted, law, matrix)
-        return torch.stack(filtered), totals
-    # A few long chains are cut into pieces that run side by side, once their starts are known.
-    length = math.isqrt(steps)
-    padding = emitted.new_ones(-steps % length, *emitted.shape[1:])
-    pieces = torch.cat([emitted, padding]).unflatten(0, (-1, length)).transpose(0, 1)
-    filtered, totals = _sweep(pieces, _starts(pieces, law, matrix), matrix)
-    return torch.stack(filtered, 1).flatten(0, 1)[:steps], totals.sum(0)
+def _filter(
+    emitted: Tensor, law: Tensor, moves: Moves, keep: bool = False
+) -> tuple[Tensor, Tensor]:
+    """As `_sweep`. A few long chains are cut into pieces that run side by side."""
+    if len(emitted) < MANY_STEPS or emitted[0, ..., 0, :].numel() >= FEW_CHAINS:
+        return _sweep(emitted, law, moves, keep)
+    length = math.isqrt(len(emitted))
+    count = (len(emitted) - 1) // length
+    cut = emitted[: count * length].unflatten(0, (count, length)).movedim(0, -2)
+    pieces, together = cut.flatten(-2).contiguous(), moves.repeated(count)
+    starts, total = _starts(pieces, law.expand_as(emitted[0]), together, count)
+    if keep:
+        _sweep(pieces, torch.cat(starts[:-1], -1), together, keep)
+        cut.copy_(pieces.view_as(cut))
+    law, last = _sweep(emitted[count * length :], starts[-1], moves, keep)
+    return law, total + last
 
 
-def _sweep(emitted: Tensor, predicted: Tensor, matrix: Tensor) -> tuple[list[Tensor], Tensor]:
-    filtered, norms = [], []
+def _sweep(emitted: Tensor, law: Tensor, moves: Moves, keep: bool = False) -> tuple[Tensor, Tensor]:
+    """The law of the state after the last, from that of the first, and the data's log probability.
+
+    `keep` overwrites each step of `emitted` with its state's law, given the data so far.
+    """
+    norms = []
     for step in emitted.unbind(0):
-        joint = predicted * step
+        joint = step.mul_(law) if keep else step * law
         norms.append(joint.sum(-2, keepdim=True))
-        filtered.append(joint / norms[-1])
-        predicted = matrix @ filtered[-1]
-    return filtered, torch.stack(norms).log().sum(0).squeeze(-2)
+        law = moves(joint.div_(norms[-1]))
+    return law, torch.cat(norms, -2).log().sum(-2)
 
 
-def _starts(pieces: Tensor, law: Tensor, matrix: Tensor) -> Tensor:
-    """The law of each piece's first state, given all the data before it."""
-    count = matrix.shape[-1]
-    each_state = torch.eye(count, dtype=pieces.dtype, device=pieces.device)
-    filtered, totals = _sweep(
-        pieces, each_state.view(count, *[1] * (pieces.ndim - 3), -1, 1), matrix
-    )
-    ends = matrix @ filtered[-1]  # (first state, piece, ..., next piece's first state, chains)
-    starts = [law.expand_as(pieces[0, 0])]
-    for end, total in zip(ends.unbind(1)[:-1], totals.unbind(1), strict=False):
-        weights = (starts[-1].movedim(-2, 0).log() + total).softmax(0)
-        starts.append((weights.unsqueeze(-2) * end).sum(0))
-    return torch.stack(starts)
+def _starts(pieces: Tensor, law: Tensor, moves: Moves, count: int) -> tuple[list[Tensor], Tensor]:
+    """The state's law at each edge of `count` pieces, and the log probability of them all."""
+    states = law.shape[-2]
+    each_state = torch.eye(states, dtype=law.dtype, device=law.device)
+    ends, gains = _sweep(pieces, each_state.view(states, *[1] * (law.ndim - 2), -1, 1), moves)
+    starts, total = [law], law.new_zeros(())
+    for end, gain in zip(ends.chunk(count, -1), gains.chunk(count, -1), strict=True):
+        joint = starts[-1].movedim(-2, 0).log() + gain
+        starts.append((joint.softmax(0).unsqueeze(-2) * end).sum(0))
+        total = total + joint.logsumexp(0)
+    return starts, total

@@ -11,7 +11,7 @@ from steadfit.waterfall import chain
 from steadfit.waterfall.baseline import Baseline, Sums, excess_variance
 from steadfit.waterfall.cells import Cells
 from steadfit.waterfall.lines import MAD_TO_SIGMA, find_lines, running_median
-from steadfit.waterfall.skewness import skewness
+from steadfit.waterfall.skewness import skewness, with_counts
 from steadfit.waterfall.smoothing import TimeBasis, pooled_noise, spline_step
 from steadfit.waterfall.start import Start, first_guess
 
@@ -69,6 +69,8 @@ def fit_baseline(
         fraction=torch.tensor(OPEN_FRACTION) if fraction is None else fraction,
         matrix=_matrix(cells, torch.full((len(chain.LENGTHS),), OPEN_SHARE)),
         excess=torch.ones(len(chain.RUNS)),
+        step=start.step,
+        skew=with_counts(None, start.step, start.noise, start.level),
     )
     z = state.residuals(start.sample).nan_to_num()
     state = state.with_(
@@ -84,7 +86,7 @@ def _iterated(state: Baseline, cells: Cells, start: Start, fit_fraction: bool) -
     for passes in range(1, MOST_PASSES + 1):
         progress("fitting the baseline", passes / MOST_PASSES)
         sums = cells.reduce(state.sums)
-        before, state = state, _maximised(state, sums, start.floor, cells.arrays.yerr is not None)
+        before, state = state, _maximised(state, sums, start, cells.arrays.yerr is not None)
         moved = _distance(before, state, sums)
         if settling:
             settling = moved > SETTLED and passes <= MOST_PASSES // 3
@@ -102,13 +104,13 @@ def _steady(before: float, sums: Sums, cells: Cells) -> bool:
     return abs(float(sums.flagged) - before) < 1 + STEADY * (before + cells.used / 300)
 
 
-def _maximised(state: Baseline, sums: Sums, floor: Tensor, errors_given: bool) -> Baseline:
+def _maximised(state: Baseline, sums: Sums, start: Start, errors_given: bool) -> Baseline:
     """The M step: the shared gain first, then what is left for each channel."""
     usual = (state.line < 0.5) & (sums.cells > 1)
     slope = 3 * state.gain.diff().square().mean().sqrt()
     step = spline_step(sums.shared_normal[0], sums.shared_pull[0], state.gain, slope)
     rows = slice(None, None, max(len(state.basis.place) // 4096, 1))
-    design, change = state.design(rows), state.basis.spline(rows) @ step
+    design, change = state.design(rows), state.basis.curve(step, rows)
     identity = torch.eye(design.shape[1])
     like_terms = torch.linalg.solve(design.T @ design + 1e-9 * identity, design.T @ change)
     terms = state.terms / state.noise.unsqueeze(1)
@@ -127,11 +129,12 @@ def _maximised(state: Baseline, sums: Sums, floor: Tensor, errors_given: bool) -
     if errors_given:
         return state
     dof = sums.cells - fitted
-    variance = (state.noise.square() * sums.squares / dof).clamp(min=floor**2)
+    variance = (state.noise.square() * sums.squares / dof).clamp(min=start.floor**2)
     noise, dof = pooled_noise(variance, dof, state.terms[:, 0])
     step = spline_step(sums.shared_normal[1], sums.shared_pull[1], state.noise_change, 0.0)
     change = state.noise_change + step.clamp(-0.5, 0.5)
-    skew = skewness(sums.moments, noise, state.terms[:, 0] * state.gain.mean())
+    level = state.terms[:, 0] * state.gain.mean()
+    skew = with_counts(skewness(sums.moments, noise, level), start.step, noise, level)
     return state.with_(noise=noise, dof=dof, noise_change=change - change.mean(), skew=skew)
 
 
@@ -186,7 +189,9 @@ def _lines(
 ) -> tuple[Tensor, Tensor]:
     """Each channel's probability of being a line, and the bandpass under the lines."""
     level = state.terms[:, 0].where((cells.counts > 0) & ~stuck, math.nan)
-    lines = find_lines(level, state.noise * state.leverage.sqrt() if error is None else error)
+    error = state.noise * state.leverage.sqrt() if error is None else error
+    # Where the level is near zero, nothing holds the gain near one.
+    lines = find_lines(level, error / state.gain.abs().mean().clamp(max=1))
     return lines.probability.maximum(stuck.double()), lines.background
 
 

@@ -1,6 +1,6 @@
 """The full likelihood of a waterfall: every cell, for every draw."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,12 @@ from steadfit.waterfall.cells import Cells
 from steadfit.waterfall.signal import Signal, combined
 
 NOISE_NAMES = ("scatter", "outlier_fraction", "extended_fraction")
+CHAINS_A_STEP = 2**12
+"""So many chains outweigh Python's overhead at each step, and their states stay in the cache."""
+STRETCH_CELLS = 2**15
+"""Their emissions are made for so many cells at a time."""
+CHAIN_CELLS = 2**21
+"""The most residuals that are held at once for those chains."""
 
 
 class Point(NamedTuple):
@@ -28,11 +34,6 @@ class Point(NamedTuple):
     """The noise or, where errors are given, the factor on them."""
     fraction: Tensor
     extended: Tensor
-
-    def chunks(self, elements: int) -> Iterator["Point"]:
-        """A few draws at a time, for temporaries of so many `elements` a draw."""
-        step = max((CACHE_ELEMENTS if self.sigma.is_cpu else GPU_ELEMENTS) // elements, 1)
-        return (Point(*parts) for parts in zip(*(t.split(step) for t in self), strict=True))
 
 
 class Tally(NamedTuple):
@@ -80,15 +81,17 @@ class Flagging:
 
     def log_likelihood(self, block: Block, point: Point) -> Tensor:
         """(draws,)"""
-        if self.correlated:
-            return self._in_chunks(self._chain_likelihood, block, point, 16)
-        return self._in_chunks(self._independent_likelihood, block, point, 1)
+        run = self._chain_likelihood if self.correlated else self._independent_likelihood
+        return torch.cat([run(block, chunk) for chunk in self.chunks(block, point)])
 
-    def _in_chunks(
-        self, run: Callable[..., Tensor], block: Block, point: Point, room: int
-    ) -> Tensor:
-        chunks = point.chunks(max(block.data.numel() // room, 1))
-        return torch.cat([run(block, chunk) for chunk in chunks])
+    def chunks(self, block: Block, point: Point) -> Iterator[Point]:
+        """A few draws at a time. A chain takes one column in a step, so it has room for more."""
+        room = (CACHE_ELEMENTS if block.data.is_cpu else GPU_ELEMENTS) // block.data.numel()
+        if self.correlated and block.data.is_cpu:
+            chains = block.data.shape[self.correlated == "time"]
+            room = min(CHAINS_A_STEP // chains, CHAIN_CELLS // block.data.numel())
+        pieces = (values.split(max(room, 1)) for values in point)
+        return (Point(*parts) for parts in zip(*pieces, strict=True))
 
     def _independent_likelihood(self, block: Block, point: Point) -> Tensor:
         terms = likelihoods.anomaly(
@@ -101,21 +104,31 @@ class Flagging:
         )
         return block.kept(terms).sum((1, 2))
 
-    def _chained(self, block: Block, point: Point) -> tuple[Tensor, Tensor]:
-        """The chain's emissions, as densities of z, and its transition matrices."""
-        z = self.standardised(block, point)
-        uniform = (self.sigma(block, point) / self.anomaly_range).expand_as(z)
-        steps = 1 if self.correlated == "time" else 2
-        z, uniform, valid = (t.movedim(steps, 0) for t in (z, uniform, block.valid.unsqueeze(0)))
-        emitted = chain.emissions(
-            chain.run_densities(z.contiguous()), uniform, point.fraction, valid
-        )
-        kinds = len(chain.LENGTHS)
-        return emitted, chain.transitions((point.extended / kinds).unsqueeze(1).expand(-1, kinds))
+    def _along(self, values: Tensor) -> Tensor:
+        """(draws, rows, channels) as (steps, draws, chains)."""
+        return values.movedim(1 if self.correlated == "time" else 2, 0)
 
     def _chain_likelihood(self, block: Block, point: Point) -> Tensor:
-        jacobian = block.kept(self.sigma(block, point).log().expand(-1, *block.data.shape))
-        return chain.log_likelihood(*self._chained(block, point)).sum(1) - jacobian.sum((1, 2))
+        z, sigma = self.standardised(block, point), self.sigma(block, point)
+        steps = len(self._along(z))
+
+        def side_by_side(values: Tensor) -> Tensor:
+            """(steps, draws × chains), without copying what all steps share."""
+            values = self._along(values).expand(-1, *self._along(z).shape[1:])
+            return values.flatten(1).contiguous().expand(steps, -1)
+
+        fraction = side_by_side(point.fraction.view(-1, 1, 1))[0]
+        length = max(STRETCH_CELLS // len(fraction), 1)
+        cells = [z, sigma / self.anomaly_range, *([] if block.complete else [block.valid[None]])]
+        stretches = (
+            chain.emissions(residuals, uniform, fraction, valid[0] if valid else None)
+            for residuals, uniform, *valid in zip(
+                *(side_by_side(values).split(length) for values in cells), strict=True
+            )
+        )
+        errors = 0.0 if block.yerr is None else block.kept(block.yerr.log().expand_as(z[0])).sum()
+        jacobian = block.valid.sum() * point.sigma.log() + errors
+        return chain.log_likelihood(stretches, _transitions(point)) - jacobian
 
     def probability(self, block: Block, point: Point) -> Tensor:
         """Each cell's probability of being anomalous, (draws, rows, channels)."""
@@ -123,7 +136,10 @@ class Flagging:
         lone = self.log_odds(z, sigma, point.fraction.view(-1, 1, 1)).sigmoid_()
         if not self.correlated:
             return lone
-        quiet = chain.smooth(*self._chained(block, point)).states[:, :, 0]
+        z, uniform = (self._along(values) for values in (z, sigma / self.anomaly_range))
+        valid = None if block.complete else self._along(block.valid[None])
+        emitted = chain.emissions(z.contiguous(), uniform, point.fraction.unsqueeze(1), valid)
+        quiet = chain.smooth(emitted, _transitions(point)).states[:, :, 0]
         return 1 - quiet.movedim(0, 1 if self.correlated == "time" else 2) * (1 - lone)
 
     def tally(self, block: Block, point: Point) -> Tally:
@@ -133,6 +149,12 @@ class Flagging:
         clean = block.kept(odds.neg_().sigmoid_())
         squares = block.kept(clean * z.square()).sum() * point.sigma[0] ** 2
         return Tally(clean.sum(), block.valid.sum() - clean.sum(), squares)
+
+
+def _transitions(point: Point) -> Tensor:
+    """With a model, all kinds of run take equal shares."""
+    kinds = len(chain.LENGTHS)
+    return chain.transitions((point.extended / kinds).unsqueeze(1).expand(-1, kinds))
 
 
 class WaterfallTarget(Target):

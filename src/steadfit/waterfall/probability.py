@@ -15,13 +15,16 @@ SURE = 9.0
 MOST_DRAWS = 512
 LEAST_DRAWS = 64
 BLOCK_BUDGET = 2**21
+"""Between those bounds, the draws times the near cells of a block."""
+ALL_CELLS_BUDGET = 4e6
+"""The same where every cell is averaged, in units of a target's cost."""
 
 
 def averaged_probability(full: WaterfallTarget, u: Tensor) -> Callable[[Block], Tensor]:
     """What to map over the blocks, for posterior draws `u`."""
     flagging = full.flagging
     if flagging.general is not None or flagging.correlated:
-        count = int(min(max(2e8 / full.cost, LEAST_DRAWS), MOST_DRAWS))
+        count = int(min(max(ALL_CELLS_BUDGET / full.cost, LEAST_DRAWS), MOST_DRAWS))
         return partial(_over_all_cells, flagging=flagging, draws=full.point(_thinned(u, count)))
     count = min(max(2**22 // (full.cells.channels * full.signal.terms), LEAST_DRAWS), MOST_DRAWS)
     draws = full.point(_thinned(u, count))
@@ -43,7 +46,7 @@ def _thinned(u: Tensor, count: int) -> Tensor:
 
 
 def _over_all_cells(block: Block, flagging: Flagging, draws: Point) -> Tensor:
-    chunks = draws.chunks(max(block.data.numel() // (8 if flagging.correlated else 1), 1))
+    chunks = flagging.chunks(block, draws)
     total = reduce(torch.add, (flagging.probability(block, chunk).sum(0) for chunk in chunks))
     return block.shown((total / len(draws.sigma)).clamp(0, 1))
 

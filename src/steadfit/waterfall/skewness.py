@@ -1,7 +1,8 @@
-"""Powers and amplitudes from short integrations, whose noise has a long upper tail.
+"""Counts, and powers and amplitudes from short integrations, whose noise has a long upper tail.
 
 A Gaussian would take that tail for interference. A mean of N exponential powers has a skewness of
-2/√N, which is twice its noise over its level, and its cube root is very nearly Gaussian.
+2/√N, which is twice its noise over its level, and its cube root is very nearly Gaussian. Counts
+have such a tail too.
 """
 
 import torch
@@ -16,12 +17,18 @@ NEGLIGIBLE = 0.05
 MOST_NOISE = 1.5
 """A power's noise is at most its level. Well past that, the level has been subtracted."""
 
+LEAST = 1e-6
+"""`as_gaussian` divides by the skewness."""
+
+ROUNDING = 1e-3
+"""In counts: rates that were saved in single precision are not exact multiples."""
+
 
 def moments(z: Tensor, weight: Tensor) -> Tensor:
-    """The weighted sums of z⁰ to z³."""
+    """The weighted sums of z⁰ to z³ in each channel."""
     first = weight * z
     second = first * z
-    return torch.stack([weight.sum(), first.sum(), second.sum(), (second * z).sum()])
+    return torch.stack([weight.sum(0), first.sum(0), second.sum(0), (second * z).sum(0)])
 
 
 def skewness(sums: Tensor, noise: Tensor, level: Tensor) -> Tensor | None:
@@ -36,7 +43,28 @@ def skewness(sums: Tensor, noise: Tensor, level: Tensor) -> Tensor | None:
     ratio = noise / level
     most = 2 * ratio.where((ratio > 0) & (ratio < MOST_NOISE), 0.0)
     skew = most.minimum(measured)
-    return skew.clamp(min=1e-6) if skew.quantile(0.9) > NEGLIGIBLE else None
+    return skew.clamp(min=LEAST) if skew.quantile(0.9) > NEGLIGIBLE else None
+
+
+def count_step(data: Tensor) -> Tensor:
+    """The value of one count, if the `data` are counts in any unit, and otherwise zero.
+
+    >>> count_step(torch.tensor([0.0, 1.5, 0.5, torch.nan])), count_step(torch.tensor([0.0, 2, 3]))
+    (tensor(0.5000), tensor(0.))
+    """
+    step = data.where(data > 0, torch.inf).min()
+    counts = data / step
+    whole = not ((counts - counts.round()).abs() > ROUNDING).any() and not (data < 0).any()
+    return step.nan_to_num(posinf=0.0) * (whole and bool((data == 0).any()))
+
+
+def with_counts(skew: Tensor | None, step: Tensor, noise: Tensor, level: Tensor) -> Tensor | None:
+    """At least a Poisson law's skewness. That of sparse counts cannot be measured, since the few
+    cells that show it would have been flagged."""
+    if not step:
+        return skew
+    poisson = (step / noise).minimum(noise / level.abs()).clamp(min=LEAST)
+    return poisson if skew is None else poisson.fmax(skew)
 
 
 def as_gaussian(z: Tensor, skew: Tensor) -> Tensor:

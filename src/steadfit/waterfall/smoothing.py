@@ -42,12 +42,28 @@ class TimeBasis:
         degree = min(len(time) // ROWS_A_DEGREE, HIGHEST_DEGREE)
         return cls(place / place[-1], knot_intervals(len(time), cells), degree)
 
-    def spline(self, rows: Index) -> Tensor:
-        """Uniform cubic B-splines, (rows, intervals + 3). They add up to one."""
-        place = self.place[rows].unsqueeze(1)
-        knots = torch.arange(-1, self.intervals + 2, device=place.device)
-        away = (place * self.intervals - knots).abs()
-        return ((2 - away).clamp(min=0) ** 3 - 4 * (1 - away).clamp(min=0) ** 3) / 6
+    def _local(self, rows: Index) -> tuple[Tensor, Tensor]:
+        """The numbers and values (rows, 4) of the cubic B-splines that are not zero in a row."""
+        place = self.place[rows].unsqueeze(1) * self.intervals
+        first = place.long().clamp(max=self.intervals - 1)
+        numbers = first + torch.arange(4, device=place.device)
+        away = (place + 1 - numbers).abs()
+        return numbers, ((2 - away) ** 3 - 4 * (1 - away).clamp(min=0) ** 3) / 6
+
+    def curve(self, coefficients: Tensor, rows: Index = slice(None)) -> Tensor:
+        """The spline with these `intervals` + 3 coefficients. If all are one, so is the curve."""
+        numbers, values = self._local(rows)
+        return (coefficients[numbers] * values).sum(1)
+
+    def equations(self, rows: Index, weight: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
+        """The spline's normal equations, for the rows' weights and weighted values (..., rows)."""
+        (numbers, values), size = self._local(rows), self.intervals + 3
+        pairs = (numbers.unsqueeze(2) * size + numbers.unsqueeze(1)).flatten()
+        products = weight[..., None, None] * values.unsqueeze(2) * values.unsqueeze(1)
+        normal, right = (weight.new_zeros(*weight.shape[:-1], n) for n in (size * size, size))
+        normal.index_add_(-1, pairs, products.flatten(-3))
+        right.index_add_(-1, numbers.flatten(), (pull.unsqueeze(-1) * values).flatten(-2))
+        return normal.unflatten(-1, (size, size)), right
 
     def drifts(self, rows: Index) -> Tensor:
         """Legendre polynomials from degree one, (rows, degree)."""

@@ -5,15 +5,16 @@ from torch import Tensor
 
 from steadfit.waterfall.blocks import Block
 from steadfit.waterfall.lines import FEWEST_CHANNELS, Lines, find_lines
+from steadfit.waterfall.skewness import count_step
 
 __all__ = ["FEWEST_CHANNELS", "background", "expected_lines", "probability", "roughness"]
 
 
 def _lines(block: Block) -> Lines:
-    errors = (
-        torch.zeros_like(block.data) if block.yerr is None else block.yerr.expand_as(block.data)
-    )
-    rows = map(find_lines, block.shown(block.data), errors)
+    data = block.shown(block.data)
+    # Sparse counts are mostly equal, and would show no noise at all.
+    errors = count_step(data) if block.yerr is None else block.yerr
+    rows = map(find_lines, data, errors.expand_as(data))
     return Lines(*map(torch.stack, zip(*rows, strict=True)))
 
 
