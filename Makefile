@@ -14,6 +14,7 @@ demo: $(STUDENT_READY)
 	mkdir -p build
 	$(BIN)/steadfit fit src/steadfit/datasets/files/hogg2010.csv \
 		--x x --y y --yerr sigma_y --outliers --plot build/demo.png
+	@echo "The figure is build/demo.png."
 
 setup: $(READY)
 
@@ -42,7 +43,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 # One after another: each needs the machine to itself.
-BENCHMARKS ?= posterior regression waterfall reading sweep
+BENCHMARKS ?= posterior regression estimates sweep calls waterfall flagging reading command
 bench: $(VENV)/.bench
 	for name in $(BENCHMARKS); do TQDM_DISABLE=1 $(BIN)/python benchmarks/$$name.py || exit 1; done
 

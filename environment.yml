@@ -12,6 +12,7 @@ dependencies:
   - matplotlib-base>=3.9
   - astropy-base>=7.0
   - pandas>=2.2
+  - pyarrow>=17
   - corner>=2.2
   - h5py>=3.11
   - tqdm>=4.66

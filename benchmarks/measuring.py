@@ -1,6 +1,7 @@
 """What the benchmarks share: timing, the peers' samplers, and the tests' reference problems."""
 
 import logging
+import os
 import statistics
 import subprocess
 import sys
@@ -9,6 +10,9 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+os.environ |= {"JAX_ENABLE_X64": "1", "JAX_NUM_CPU_DEVICES": "2"}
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 warnings.simplefilter("ignore", FutureWarning)
 warnings.filterwarnings("ignore", "PyTensor could not link")  # nutpie compiles with Numba instead
@@ -23,6 +27,13 @@ def timed(call, repeats=1):
         result = call()
         times.append(time.perf_counter() - started)
     return statistics.median(times), result
+
+
+def quickest(call, seconds=0.5):
+    """The least wall time of as many calls as fit in about `seconds`, and the result."""
+    first, result = timed(call)
+    repeats = min(int(seconds / first), 50) or int(first < 4 * seconds)
+    return min([first, *(timed(call)[0] for _ in range(repeats))]), result
 
 
 def in_new_process(code):
@@ -67,6 +78,24 @@ def nutpie_rates(model, start, draws, tune):
         seconds, trace = timed(run)
         rates[name] = worst_ess({site: trace.posterior[site].values for site in start}) / seconds
     return rates
+
+
+def numpyro_rate(potential, start, draws, tune, dense):
+    """ESS a second of NUTS on both cores, from `start`, compiling not counted."""
+    import jax
+    from numpyro.infer.hmc import hmc
+
+    begin, step = hmc(potential, algo="NUTS")
+
+    # MCMC.run compiles again at each call, so the loop is written out and compiled once.
+    def chain(key):
+        state = begin(start, tune, dense_mass=dense, rng_key=key)
+        return jax.lax.scan(lambda state, _: (step(state), state.z), state, length=tune + draws)[1]
+
+    keys = jax.random.split(jax.random.PRNGKey(0), 2)
+    chains = jax.pmap(chain).lower(keys).compile()
+    seconds, found = timed(lambda: jax.block_until_ready(chains(keys)))
+    return worst_ess({name: np.asarray(z)[:, tune:] for name, z in found.items()}) / seconds
 
 
 def emcee_run(log_density, start, steps, burn):

@@ -9,10 +9,10 @@ from measuring import (
     emcee_run,
     in_new_process,
     megabytes_above,
+    numpyro_rate,
     nutpie_rates,
     report,
     timed,
-    worst_ess,
 )
 
 from known import HOGG_PRIORS  # isort: skip
@@ -70,11 +70,8 @@ def with_nutpie():
 
 def with_numpyro():
     """Both cores, a dense mass matrix, a start at the answer, and no time for compiling."""
-    import numpyro
-
-    numpyro.set_host_device_count(2)
-    numpyro.enable_x64()
     import jax
+    import numpyro
     import numpyro.distributions as dist
     from numpyro.infer.util import initialize_model
 
@@ -91,20 +88,7 @@ def with_numpyro():
 
     potential = initialize_model(jax.random.key(0), model).potential_fn
     start = dict(zip(HOGG_PRIORS, (32.0, 2.25, -1.0, 446.0, 4.4), strict=True))
-    begin, step = numpyro.infer.hmc.hmc(potential, algo="NUTS")
-
-    # MCMC.run compiles again at each call, so the loop is written out and compiled once.
-    @jax.pmap
-    def chain(key):
-        state = begin(start, 500, dense_mass=True, rng_key=key)
-        return jax.lax.scan(lambda state, _: (step(state), state.z), state, length=70_500)[1]
-
-    keys = jax.random.split(jax.random.PRNGKey(0), 2)
-    jax.block_until_ready(chain(keys))
-    seconds, draws = timed(lambda: jax.block_until_ready(chain(keys)))
-    return (
-        worst_ess({name: np.asarray(values)[:, 500:] for name, values in draws.items()}) / seconds
-    )
+    return numpyro_rate(potential, start, draws=70_000, tune=500, dense=True)
 
 
 def with_emcee():

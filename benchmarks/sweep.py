@@ -1,166 +1,124 @@
-"""Small and large problems of every kind, each beside its best peer."""
+"""`fit` on small and large problems of every kind, each beside its peers.
+
+Words on the command line choose cases: `sweep.py lines outliers`.
+"""
 
 import sys
 from functools import partial
 
-import lmfit
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
-import statsmodels.api as sm
-import torch
-from measuring import nutpie_rates, report, timed
-from scipy import optimize
-from torch.distributions import Beta, HalfNormal, LogNormal, Normal
+from cases import Case
+from measuring import emcee_run, numpyro_rate, nutpie_rates, report, timed
+from scipy import special, stats
 
 import steadfit as sf
 
-
-def decay(x, amplitude, rate):
-    return amplitude * torch.exp(-rate * x)
-
-
-def simulated(points, parameters, kind):
-    """x, y, the errors, the limits and the true parameters."""
-    rng = np.random.default_rng(points + parameters)
-    errors = rng.uniform(0.5, 1.5, points)
-    if kind == "nonlinear":
-        x, truth = np.linspace(0, 4, points), np.array([8.0, 0.7])
-        mean = truth[0] * np.exp(-truth[1] * x)
-    else:
-        x, truth = rng.normal(size=(points, parameters - 1)), rng.normal(size=parameters)
-        mean = truth[0] + x @ truth[1:]
-    y = mean + errors * rng.normal(size=points)
-    if kind == "outliers":
-        y = np.where(rng.uniform(size=points) < 0.1, rng.normal(10, 20, points), y)
-    threshold = np.quantile(y, 0.3) if kind == "limits" else -np.inf
-    return x, np.maximum(y, threshold), errors, y < threshold, truth
-
-
-def correlation(points):
-    return 0.6 ** abs(np.subtract.outer(range(points), range(points)))
-
-
-def our_problem(kind, x, y, errors, upper):
-    cov = correlation(len(y)) * np.outer(errors, errors) if kind == "covariance" else None
-    if kind == "nonlinear":
-        return decay, sf.Data(x, y, errors), ["amplitude", "rate"]
-    model, x = (sf.models.linear, x) if x.shape[1] else (sf.models.polynomial(0), np.zeros(len(y)))
-    data = sf.Data(
-        x, y, errors if cov is None else None, cov=cov, upper=upper if upper.any() else None
-    )
-    return model, data, list(model.names(x.shape[-1]))
+CASES = [
+    ("linear", "plain", 5, 1),
+    ("linear", "plain", 1000, 100),
+    ("linear", "plain", 10_000_000, 3),
+    ("linear", "covariance", 500, 3),
+    ("linear", "limits", 50, 2),
+    ("linear", "limits", 10_000, 5),
+    ("linear", "limits", 5000, 100),
+    ("linear", "limits", 1_000_000, 2),
+    ("linear", "outliers", 200, 2),
+    ("linear", "outliers", 500, 30),
+    ("linear", "outliers", 3000, 100),
+    ("linear", "outliers", 30_000, 2),
+    ("decay", "plain", 50, 2),
+    ("decay", "plain", 100_000, 2),
+    ("decay", "plain", 10_000_000, 2),
+    ("decay", "covariance", 1000, 2),
+    ("decay", "outliers", 1000, 2),
+    ("lines", "plain", 1000, 15),
+    ("lines", "plain", 2000, 99),
+    ("lines", "limits", 600, 9),
+    ("lines", "outliers", 500, 6),
+]
+EVIDENCE_CASES = [("decay", "plain", 50, 2), ("lines", "limits", 600, 9)]
+PEER_BUDGET = 1e8
+"""A peer's draws, times the points and parameters: a few seconds."""
 
 
-def peer_model(kind, x, y, errors, upper, truth):
-    """The same posterior in PyMC, with vector parameters and correlated errors whitened first."""
-    start = {"theta": truth}
+def with_nutpie(case, draws, tune):
+    import pymc as pm
+    import pytensor.tensor as pt
+
     with pm.Model() as model:
-        theta = pm.Normal("theta", 0, 10, shape=len(truth))
-        if kind == "nonlinear":
-            z = (y - theta[0] * pt.exp(-theta[1] * x)) / errors
-        else:
-            system = np.column_stack([np.ones(len(y)), x, y]) / errors[:, None]
-            if kind == "covariance":
-                system = np.linalg.solve(np.linalg.cholesky(correlation(len(y))), system)
-            z = system[:, -1] - np.ascontiguousarray(system[:, :-1]) @ theta
-        terms = -z * z / 2
-        if kind == "limits":
-            terms = terms[~upper].sum() + pm.logcdf(pm.Normal.dist(), z[upper]).sum()
-        if kind == "outliers":
-            fraction, mean = pm.Beta("fraction", 1, 9), pm.Normal("mean", 0, 30)
-            variance = errors**2 + pm.LogNormal("scale", 3, 1) ** 2
-            bad = -((y - mean) ** 2 / variance + pt.log(variance)) / 2
-            terms = pt.logaddexp(
-                pt.log1p(-fraction) + terms - np.log(errors), pt.log(fraction) + bad
-            )
-            start |= {"fraction": 0.1, "mean": 10.0, "scale": 20.0}
-        pm.Potential("y", terms.sum())
-    return model, start
+        theta = pm.Flat("theta", shape=len(case.truth))
+        pm.Potential("y", case.log_posterior(pt, partial(pm.logcdf, pm.Normal.dist()), theta))
+    return max(nutpie_rates(model, {"theta": case.truth}, draws, tune).values())
 
 
-def posterior(points, parameters, kind):
-    x, y, errors, upper, truth = simulated(points, parameters, kind)
-    model, data, names = our_problem(kind, x, y, errors, upper)
-    priors = dict.fromkeys(names, Normal(0.0, 10.0))
-    if kind == "outliers":
-        priors |= {
-            "outlier_fraction": Beta(1.0, 9.0),
-            "outlier_mean": Normal(0.0, 30.0),
-            "outlier_scale": LogNormal(3.0, 1.0),
-        }
-    if kind == "nonlinear":
-        priors["rate"] = HalfNormal(10.0)
-    seconds, post = timed(
-        partial(sf.fit, model, data, priors=priors, outliers=kind == "outliers", seed=0),
-        3 if points < 10**4 else 1,
+def with_numpyro(case, draws, tune):
+    import jax
+
+    def potential(sites):
+        return -case.log_posterior(jax.numpy, jax.scipy.special.log_ndtr, sites["theta"])
+
+    return numpyro_rate(potential, {"theta": case.truth}, draws, tune, len(case.truth) < 20)
+
+
+def with_emcee(case, post):
+    """From our own draws, so that it needs no burn-in."""
+    start = np.column_stack([draws.numpy()[::97][:256] for draws in post.samples.values()])
+    if case.noise == "outliers":
+        start[:, -3], start[:, -1] = special.logit(start[:, -3]), np.log(start[:, -1])
+    seconds, ess = emcee_run(partial(case.log_posterior, np, special.log_ndtr), start, 600, 0)
+    return ess / seconds
+
+
+def ours(case):
+    """The median time from the arrays to the result, and the posterior."""
+    seeds = iter(range(5))
+
+    def run():
+        options = {"priors": case.priors(), "outliers": case.noise == "outliers"}
+        return sf.fit(case.model, case.data(), seed=next(seeds), **options)
+
+    return timed(run, 5 if case.points * case.parameters < 10**5 else 1)
+
+
+def posterior(case):
+    seconds, post = ours(case)
+    size = case.points * case.parameters
+    draws = int(min(max(PEER_BUDGET / size, 60 if case.points > 10**5 else 500), 20_000))
+    tune = min(draws, 300)
+    # The peers are not charged for their warm-up.
+    kindness = 1 + tune / draws
+    rates = {"nutpie": with_nutpie(case, draws, tune) * kindness}
+    if case.points <= 10**5:
+        rates["NumPyro"] = with_numpyro(case, draws, tune) * kindness
+    if size <= 3000:
+        rates["emcee"] = with_emcee(case, post)
+    rate = float(post.ess) / seconds
+    ratios = [f"{rate / rates[peer]:.1f} x {peer}" for peer in sorted(rates, key=rates.get)[::-1]]
+    report(f"fit, {case}", f"{seconds:.3f} s", f"ESS {float(post.ess):,.0f}; " + "; ".join(ratios))
+
+
+def evidence(case):
+    """Nested sampling, to its default ESS of 10,000."""
+    from nautilus import Sampler
+
+    seconds, post = ours(case)
+    sampler = Sampler(
+        stats.norm(case.guess, case.doubt).ppf,
+        partial(case.log_likelihood, np, special.log_ndtr),
+        n_dim=case.parameters,
+        n_live=500,
+        n_networks=1,
+        vectorized=True,
+        seed=0,
     )
-    peer, start = peer_model(kind, x, y, errors, upper, truth)
-    # About as many draws as we return, so that its warm-up weighs no more than ours.
-    draws = int(min(max(float(post.ess) / 2, 700), 2e9 / (points * parameters) / 10, 20_000))
-    rate = max(nutpie_rates(peer, start, draws, tune=200).values())
-    label = f"fit, {kind}, {points:,} points, {parameters} parameters"
-    report(
-        label,
-        f"{seconds:.3f} s",
-        f"ESS {float(post.ess):,.0f}; {float(post.ess) / seconds / rate:.1f} x nutpie",
-    )
+    spent = timed(sampler.run)[0]
+    constant = -np.log(case.errors[~case.upper] * np.sqrt(2 * np.pi)).sum()
+    both = f"ln Z {float(post.log_evidence):.2f} and {sampler.log_z + constant:.2f}"
+    report(f"evidence, {case}", f"{seconds:.3f} s", f"{spent / seconds:.0f} x nautilus; {both}")
 
-
-def point_estimate(points, parameters, kind):
-    x, y, errors, upper, _ = simulated(points, parameters, kind)
-    model, data, _ = our_problem(kind, x, y, errors, upper)
-    if kind == "nonlinear":
-        ours = partial(sf.optimize, model, data)
-
-        def curve(x, amplitude, rate):
-            return amplitude * np.exp(-rate * x)
-
-        peers = {
-            "curve_fit": partial(
-                optimize.curve_fit, curve, x, y, sigma=errors, absolute_sigma=True
-            ),
-            "lmfit": partial(
-                lmfit.Model(curve).fit, y, x=x, weights=1 / errors, amplitude=1, rate=1
-            ),
-        }
-    else:
-        ours, design = partial(sf.least_squares, model, data), np.column_stack([np.ones(points), x])
-        sigma = errors**2 if data.cov is None else data.cov.numpy()
-        peers = {"statsmodels": lambda: sm.GLS(y, design, sigma).fit().bse}
-    repeats = 9 if points * parameters < 10**6 else 1
-    seconds = timed(ours, repeats)[0]
-    ratios = [f"{timed(peer, repeats)[0] / seconds:.2f} x {name}" for name, peer in peers.items()]
-    report(
-        f"{ours.func.__name__}, {kind}, {points:,} points, {parameters} parameters",
-        f"{seconds:.4f} s",
-        "; ".join(ratios),
-    )
-
-
-POINT_ESTIMATES = [
-    (5, 1, "plain"),
-    (100_000, 100, "plain"),
-    (2000, 3, "covariance"),
-    (100, 2, "nonlinear"),
-    (100_000, 2, "nonlinear"),
-    (10_000_000, 2, "nonlinear"),
-]
-POSTERIORS = [
-    (5, 1, "plain"),
-    (1000, 100, "plain"),
-    (100_000, 3, "plain"),
-    (500, 3, "covariance"),
-    (50, 2, "limits"),
-    (10_000, 5, "limits"),
-    (200, 2, "outliers"),
-    (500, 30, "outliers"),
-    (30_000, 2, "outliers"),
-    (50, 2, "nonlinear"),
-    (100_000, 2, "nonlinear"),
-]
 
 if __name__ == "__main__":
-    for benchmark, cases in ((point_estimate, POINT_ESTIMATES), (posterior, POSTERIORS)):
-        for case in cases if sys.argv[1:] in ([], [benchmark.__name__]) else ():
-            benchmark(*case)
+    for benchmark, cases in ((posterior, CASES), (evidence, EVIDENCE_CASES)):
+        for options in cases:
+            if set(sys.argv[1:]) <= {benchmark.__name__, *map(str, options)}:
+                benchmark(Case(*options))

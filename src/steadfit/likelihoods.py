@@ -41,6 +41,7 @@ __all__ = [
 
 Value = Tensor | float
 FORMS = ("mixture", "threshold")
+LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
 def _tensors(*values: Any) -> list[Tensor]:
@@ -71,7 +72,8 @@ def gaussian(y: Value, mean: Value, sigma: Value) -> Tensor:
     """
     y, mean, sigma = _tensors(y, mean, sigma)
     # Dividing first keeps float32 fluxes near 1e-26 from underflowing when squared.
-    return gaussian_residual((y - mean) / sigma, sigma.new_ones(())) - sigma.log()
+    z = (y - mean) / sigma
+    return torch.addcmul(-LOG_ROOT_TWO_PI - sigma.log(), z, z, value=-0.5)
 
 
 def split_gaussian(y: Value, mean: Value, minus: Value, plus: Value) -> Tensor:

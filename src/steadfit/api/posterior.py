@@ -177,13 +177,13 @@ def _posterior(
     names, count = problem.priors.free, len(problem.curve.names)
     peak, probability = torch.zeros(objects, problem.dim, 1), torch.zeros(objects, problem.points)
     theta = torch.empty(objects, count + problem.noise.scatter, draws)
-    every = -(-draws // int(min(max(2e8 / (problem.cost * objects), 400), 8192)))
+    every = -(-draws // _flagging_draws(problem, narrow=result.emulator is not None))
     # A block at a time, and in place, since a catalogue's draws may fill much of the memory.
     samples = result.u
     for block, some in problem.blocks(torch.arange(objects), 16):
         rows = slice(int(block[0]), int(block[-1]) + 1)
         u = result.u[rows]
-        peak[rows] = sampling.peak(some, u, result.best[rows]).unsqueeze(-1)
+        peak[rows] = sampling.peak(result.emulator or some, u, result.best[rows]).unsqueeze(-1)
         if problem.noise.outliers:
             probability[rows] = some.outlier_probability(u[..., ::every])
         theta[rows] = some.priors.constrain(u)[:, : theta.shape[1]]
@@ -214,6 +214,15 @@ def _posterior(
         predictor=predictor,
         support=_support(whole),
     )
+
+
+def _flagging_draws(problem: Problem, narrow: bool) -> int:
+    """How many draws to average the outlier probabilities over.
+
+    Across a posterior narrow enough to emulate they hardly vary, and the less the more points.
+    """
+    budget, fewest = (1e7, 64) if narrow else (2e8, 400)
+    return int(min(max(budget / (problem.cost * problem.objects), fewest), 8192))
 
 
 def _support(whole: Setup) -> dict[str, dict[str, Tensor]]:

@@ -48,18 +48,20 @@ def _probed(
     """Along which of `steps` the density stays flat, and for which objects it is no parabola."""
     steps = torch.cat([steps, -steps], 2).nan_to_num(0.0, 0.0, 0.0)
     flat, irregular = chosen.unsqueeze(1).repeat(1, steps.shape[2]), torch.zeros_like(chosen)
-    nonlinear = target.priors.nonlinear[:, None]
     # Two distances, since one could land on a mirror image or on the next period.
     for distance in (3.0, 7.0):
         for block, some in target.blocks(flat.any(1).nonzero().squeeze(1)):
-            far = distance * steps[block]
-            far = torch.where(nonlinear, far.clamp(-SATURATED, SATURATED), far)
-            drop = optimum.value[block, None] - some.log_density(
-                optimum.u[block, :, None] + far, False
-            )
+            drop = drops(some, optimum.take(block), distance * steps[block])
             flat[block] &= drop < FLAT_DROP
             irregular[block] |= ((drop < 0.5) | (drop > 1000)).any(1)
     return flat.view(len(flat), 2, -1).any(1), irregular
+
+
+def drops(target: Target, optimum: Optimum, steps: Tensor) -> Tensor:
+    """How far the density has fallen after each of the steps (objects, dim, count) from the top."""
+    limited = steps.clamp(-SATURATED, SATURATED)
+    steps = torch.where(target.priors.nonlinear[:, None], limited, steps)
+    return optimum.value[:, None] - target.log_density(optimum.u[..., None] + steps, False)
 
 
 def inverse_root(bend: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from steadfit.problem.target import Target
+
 
 @dataclass
 class Draws:
@@ -19,3 +21,5 @@ class Draws:
     log_evidence_error: Tensor
     trusted: Tensor
     diagnostics: dict[str, Any]
+    emulator: Target | None = None
+    """A cheap copy of the target that is known to hold across the draws, if one was used."""

@@ -20,6 +20,7 @@ RUGGED_ACCEPTANCE = 0.2
 """A mixture accepted less often than this at some stage has met many modes or sharp bends."""
 LAPLACE_DIM = 12
 LAPLACE_STARTS = 8
+CHECK_BUDGET = 3e6
 
 
 def particle_count(target: Target) -> int:
@@ -129,7 +130,12 @@ def _settled(target: Target, population: Population) -> bool:
     shrinkage = torch.linalg.solve_triangular(prior, gaussian.roots, upper=False)
     if float(torch.linalg.matrix_norm(shrinkage, 2)) > 0.4:
         return False
-    return _weighted_from(target, gaussian, 512)[1] > 0.5
+    return _weighted_from(target, gaussian, min(_check_count(target), 512))[1] > 0.5
+
+
+def _check_count(target: Target) -> int:
+    """How many draws test a Gaussian approximation: the fewer, the more each costs."""
+    return int(min(max(CHECK_BUDGET / target.cost, 32 + 2 * target.dim), 1024))
 
 
 def _weighted_from(target: Target, mixture: Mixture, count: int) -> tuple[Population, float]:
@@ -160,7 +166,7 @@ def _by_newton(target: Target) -> Population | None:
     modes = with_twins(target, climbed_from(target, _starts(target)))
     if modes is None or target.suspect(modes.u[:1, :, None]):
         return None
-    population, efficiency = _weighted_from(target, modes.mixture(), 1024)
+    population, efficiency = _weighted_from(target, modes.mixture(), _check_count(target))
     return population if efficiency > 0.05 else None
 
 
@@ -192,5 +198,5 @@ def around(target: Target, optimum: Optimum) -> Population | None:
     if failed.any() or not optimum.converged.all():
         return None
     mixture = Mixture.single(optimum.u, root_of(torch.cholesky_inverse(root)))
-    population, efficiency = _weighted_from(target, mixture, 1024 if target.cost < 2e4 else 128)
+    population, efficiency = _weighted_from(target, mixture, _check_count(target))
     return population if efficiency > 0.15 else None

@@ -16,6 +16,8 @@ NONLINEAR_STEP = 2.0
 """The longest step in a logit or a logarithm, beyond which the map saturates."""
 STALLED_DECREMENT = 1e-3
 """Where rounding stops the ascent, it must be within √this of a standard error from the top."""
+ROUGH_TOLERANCE = 1e-5
+"""A climb that need come no closer than this takes the cheaper, rough curvature."""
 PATIENCE = 4
 """A true optimum takes two steps from that close. An object that takes more is drifting along a
 flat direction, and need not hold up its catalogue."""
@@ -47,6 +49,7 @@ def maximize(
     The climb ends when the squared distance to the top, in standard errors, is below `tolerance`.
     Without `jacobian`, the density is that of the parameters' values, as for a MAP.
     """
+    derivatives = derivatives or newton(jacobian, rough=tolerance >= ROUGH_TOLERANCE)
     count, dim = start.shape
     best = Optimum(
         start.clone(),
@@ -63,7 +66,7 @@ def maximize(
             value = (
                 best.value[block] if iteration else some.log_density(u[..., None], jacobian)[:, 0]
             )
-            slope, bend = some.hessian(u, jacobian) if derivatives is None else derivatives(some, u)
+            slope, bend = derivatives(some, u)
             u, reached, decrement, stalled = _advance(
                 some, u, value, slope, bend, jacobian, tolerance
             )
@@ -83,11 +86,16 @@ def maximize(
     return best
 
 
-def holding(held: Tensor, jacobian: bool = False) -> Derivatives:
+def newton(jacobian: bool, rough: bool) -> Derivatives:
+    """The target's own derivatives."""
+    return lambda target, u: (target.rough_hessian if rough else target.hessian)(u, jacobian)
+
+
+def holding(held: Tensor, jacobian: bool = False, rough: bool = False) -> Derivatives:
     """Newton's derivatives, with the numbers in the mask `held` kept where they are."""
 
     def derivatives(target: Target, u: Tensor) -> tuple[Tensor, Tensor]:
-        slope, bend = target.hessian(u, jacobian)
+        slope, bend = newton(jacobian, rough)(target, u)
         frozen = held | held.unsqueeze(1)
         return slope.masked_fill(held, 0.0), torch.where(frozen, torch.eye(len(held)), bend)
 
@@ -101,7 +109,7 @@ def led_in(target: Target, start: Tensor, jacobian: bool, held: Tensor | None = 
         return start
     misfit = -limit.likelihood(start.unsqueeze(-1))
     beta = 1 / misfit.masked_fill(misfit > -IMPOSSIBLE / 2, 1.0).amax().clamp(1, 1e40).view(1, 1)
-    derivatives = None if held is None else holding(held, jacobian)
+    derivatives = None if held is None else holding(held, jacobian, rough=True)
     while (beta := 10 * beta) < 1:
         bridge = target.annealed(beta)
         assert bridge is not None

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from steadfit.engines.draws import Draws
+from steadfit.engines.emulation import emulated_sample, emulator
 from steadfit.engines.exploration import by_one_climb, doubtful, explore, including
 from steadfit.engines.importance import adapt, importance_sample
 from steadfit.engines.modes import climb_blindly, climbed_from
@@ -12,6 +13,10 @@ from steadfit.engines.tempering import Population
 from steadfit.errors import ConvergenceError
 from steadfit.problem.target import Target
 
+FEWEST_DRAWS, MOST_DRAWS = 2000, 100_000
+DRAW_BUDGET = 5e7
+"""Draws times the cost of each: about a tenth of a second."""
+MOST_NUMBERS = 1.5e6
 FALLBACK_DRAWS = 12_000
 """A posterior that defeats reweighting is costly for HMC too."""
 
@@ -21,10 +26,10 @@ _ADVICE = (
 )
 
 
-def default_draws(target: Target) -> int:
-    """As many draws as take about as long as finding the posterior does, within sensible bounds."""
-    draws = min(5e7 / target.cost, 1.5e6 / target.dim)
-    return int(min(max(round(draws, -3), 2000), 100_000))
+def default_draws(target: Target, work: float = 0.0) -> int:
+    """As many draws as take about as long as finding the posterior did, within sensible bounds."""
+    draws = min(max(DRAW_BUDGET, work / 2) / target.cost, MOST_NUMBERS / target.dim)
+    return int(min(max(round(draws, -3), FEWEST_DRAWS), MOST_DRAWS))
 
 
 def sample(
@@ -35,17 +40,16 @@ def sample(
     A `population` that is already near the posterior saves the first search for it.
     """
     chain_draws = draws or min(default_draws(target), 10**9 if method == "hmc" else FALLBACK_DRAWS)
-    draws = draws or default_draws(target)
     for thorough in (False, True):
         if thorough or population is None:
             population = explore(target, thorough)
         if method == "hmc":
-            population.mixture = adapt(target, population, min(draws, 32_000))[0]
+            population.mixture = adapt(target, population, min(chain_draws, 32_000))[0]
         else:
-            result = importance_sample(target, population, draws)
+            result = _reweighted(target, population, draws)
             if not result.trusted and (modes := climbed_from(target, result.best)) is not None:
                 population = including(target, population, modes)
-                result = importance_sample(target, population, draws)
+                result = _reweighted(target, population, draws)
             if result.trusted:
                 return result
         if method == "hmc" or (method == "auto" and target.differentiable):
@@ -58,6 +62,17 @@ def sample(
     if not target.differentiable:
         hint = " The model has no gradient, so HMC could not be tried."
     return require_trusted(result, hint)
+
+
+def _reweighted(target: Target, population: Population, draws: int | None) -> Draws:
+    """On an emulator of the likelihood where one holds, and else on the likelihood itself."""
+    least, most = draws or default_draws(target), draws or MOST_DRAWS
+    if (stand_in := emulator(target, population, least, most)) is not None:
+        affordable = min(default_draws(stand_in), round(stand_in.draws_worth, -3))
+        result = emulated_sample(stand_in, population, draws or int(max(affordable, least)))
+        if result is not None:
+            return result
+    return importance_sample(target, population, draws or default_draws(target, population.work))
 
 
 def require_trusted(result: Draws, hint: str = "") -> Draws:

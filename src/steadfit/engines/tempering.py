@@ -18,6 +18,10 @@ from steadfit.runtime import progress
 
 KEPT_SHARE = 0.35
 """Each step in β leaves at least this fraction of the population effective."""
+AIMED_SHARE, COLLAPSED_SHARE = 0.42, 0.21
+"""Along a bridge, a step is aimed at the first and, below the second, is shortened."""
+MAX_GROWTH = 8.0
+STEP_TRIALS = 3
 STALE_SHARE = 0.4
 """Moves go on until no more than this fraction has stayed where it was."""
 POOR_ACCEPTANCE = 0.25
@@ -78,8 +82,12 @@ class Path:
         return self.end.differentiable and (self.start is None or self.start.differentiable)
 
 
+@dataclass
 class AnnealedPath(Path):
     """From the prior, along the target's own bridge. It is not linear in β, so steps are tried."""
+
+    growth: Tensor | float = MAX_GROWTH
+    """The factor on β to try next, judged from the last step."""
 
     def _at(self, beta: Tensor | None) -> Target:
         bridge = self.end.annealed(beta)
@@ -96,18 +104,21 @@ class AnnealedPath(Path):
     def advance(self, particles: Particles, beta: Tensor) -> tuple[Particles, Tensor, Tensor]:
         prior, present = particles.logs.unbind(1)
         if beta.any():
-            trial = (beta * 8).clamp(max=1)
+            trial = (beta * self.growth).clamp(max=1)
         else:
             trial, present = _next_beta(present, beta, torch.ones_like(beta)), 0 * prior
-        for _ in range(3):
+        for _ in range(STEP_TRIALS):
             later, reached = trial, self._at(trial).likelihood(particles.u)
-            sizes = weights.effective_size(reached - present).unsqueeze(1)
-            usable = (reached > IMPOSSIBLE / 2).sum(1, keepdim=True)
-            collapsed = (sizes < 0.6 * KEPT_SHARE * usable) & (later > beta)
+            usable = (reached > IMPOSSIBLE / 2).sum(1, keepdim=True).clamp(min=1)
+            kept = weights.effective_size(reached - present).unsqueeze(1) / usable
+            collapsed = (kept < COLLAPSED_SHARE) & (later > beta)
             if not collapsed.any():
                 break
             gap = possible((reached - present) / (later - beta))
             trial = torch.where(collapsed, _next_beta(gap, beta, later), later)
+        # -ln kept grows as the square of the step.
+        stretch = (math.log(AIMED_SHARE) / kept.clamp(max=0.99).log()).sqrt().clamp(max=2)
+        self.growth = ((later / beta) ** stretch).clamp(max=MAX_GROWTH)
         return Particles(particles.u, torch.stack([prior, reached], 1)), later, reached - present
 
     def gradient(self, u: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,6 +144,8 @@ class Population:
     history: list[Mixture] = field(default_factory=list)
     """The moments of each earlier stage, for a proposal's far tails."""
     step_size: float = 0.5
+    work: float = 0.0
+    """What the tempering has cost, in the units of `Target.cost`."""
 
     @classmethod
     def of(cls, u: Tensor) -> "Population":
@@ -152,6 +165,7 @@ def temper(path: Path, population: Population) -> Population:
         state.history.append(Mixture.matching(particles.u))
         state.mixture = state.mixture.refitted(particles.u, weights.normalised(log_weights))
         particles = _move(path, particles.take(weights.resample(log_weights, count)), beta, state)
+        state.work += 2 * count * path.end.cost
         lowest = float(beta.min())
         if lowest >= 1:
             state.u = particles.u

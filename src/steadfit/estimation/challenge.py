@@ -10,6 +10,9 @@ from steadfit.problem.problem import Problem
 
 SAME_HEIGHT = 1e-4
 SPIKE = 1e6
+ARENA_RUNGS = 4
+WIDE_SEARCH_COST = 1e6
+"""A narrow feature may be missing from a subset, so up to this cost a wide search has all points."""
 
 
 def challenge(
@@ -25,15 +28,13 @@ def challenge(
 
     `cloud` gives (objects, dim, candidates), and the best of each of `climbs` equal groups is
     climbed from. Returns, for each object, how many climbs reached the best optimum known.
-    A wide search says how many `candidates` it brings, and is never cut down to a subset.
+    A wide search says how many `candidates` it brings.
     """
     agreeing = [torch.zeros(0, dtype=torch.long)]
     for block, some in problem.blocks(objects, max(climbs, candidates // 32), least=1):
         # On long data, the rivals compete on a subset and only the winner meets every point.
-        ladder = some.ladder() if problem.objects == 1 else ()
-        arena = ladder[min(1, len(ladder) - 1)] if ladder else some
-        if candidates and some.cost < 1e6:
-            arena = some
+        whole = problem.objects > 1 or (candidates and some.cost < WIDE_SEARCH_COST)
+        arena = some if whole else some.thinned(ARENA_RUNGS * some.first_rung)
         rivals, heights = _climbed(arena, cloud(some, block), derivatives, climbs)
         top, winners = heights.max(1)
         held = optimum.take(block)

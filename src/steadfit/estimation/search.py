@@ -12,6 +12,7 @@ from steadfit.engines.optimizer import Optimum, led_in, maximize
 from steadfit.errors import InputError
 from steadfit.estimation.challenge import challenge
 from steadfit.estimation.starts import CANDIDATES, Starts
+from steadfit.estimation.verdict import decisive
 from steadfit.problem.coordinates import standard_normal
 from steadfit.problem.curves import FunctionCurve, LinearCurve
 from steadfit.problem.phases import SHRINKAGES
@@ -29,6 +30,8 @@ MAX_CANDIDATES = 2**16
 CATALOGUE_SHARE = 0.1
 GAIN = 1.0
 """A rise in ln L that marks another optimum, rather than a better approach to the same."""
+FIRM_TOLERANCE = 1e-7
+"""So near a firm optimum, the last Newton step leaves an error of about this many σ."""
 ROUNDS = 6
 """A wide search is repeated while it keeps finding something better, up to this often."""
 
@@ -38,37 +41,75 @@ class Found(NamedTuple):
 
     optimum: Optimum
     curve_curvature: Tensor
+    firm: bool = False
+    """Whether every parameter is already known to be well constrained."""
 
 
 def search(problem: Problem, starts: Starts) -> Found:
     """Fit the curve alone by Levenberg-Marquardt, then everything by Newton's method."""
-    setup, objects = starts.setup, torch.arange(problem.objects)
-    names = problem.curve.names
-    simple = None
-    first = Optimum(*(torch.zeros(problem.objects, *shape) for shape in ((0,), (), (0, 0), ())))
-    if set(names) & set(problem.priors.free):
-        priors = PriorSet({name: setup.flat_priors[name] for name in names})
-        simple = plain(problem, priors, setup.scales.spread)
-        first = _fit_curve(simple, starts)
-
-    def cloud(some: Problem, block: Tensor, count: int = CANDIDATES) -> Tensor:
-        part = None if simple is None else simple.select(block)
-        return starts.with_noise(some, part, first.take(block), block, count)
-
-    start = first.u
-    if problem.dim > start.shape[1]:
-        start = torch.cat(
-            [cloud(some, block, 1)[..., 0] for block, some in problem.blocks(objects)]
-        )
-    if problem.noise.outliers and not problem.noise.scatter:
-        # Outliers can drag the plain fit many error bars from every point, where all is flat.
-        start = led_in(problem, start, False, torch.arange(problem.dim) >= first.u.shape[1])
-    optimum = maximize(problem, start, tolerance=1e-14 if problem.objects == 1 else 1e-10)
+    if not problem.curve_dim:
+        nothing = Optimum(*(torch.zeros(problem.objects, *s) for s in ((0,), (), (0, 0), ())))
+        return _challenged(_Whole(problem, starts, None, nothing))
+    setup = starts.setup
+    priors = PriorSet({name: setup.flat_priors[name] for name in problem.curve.names})
+    simple = plain(problem, priors, lambda: setup.scales.spread)
+    first = _climb(simple, _nearer(simple, starts.first(simple)))
+    whole = _Whole(problem, starts, simple, first)
+    if isinstance(simple.curve, LinearCurve):
+        return _challenged(whole)
     if problem.noise.outliers:
-        challenge(problem, optimum, objects, cloud, None, 2 * CLIMBS)
+        if _may_be_decisive(problem) and decisive(problem, optimum := whole.climb(iterations=20)):
+            return Found(optimum, first.curvature)
+    elif decisive(simple, first):
+        firm = set(problem.noise.names) <= {"scatter"}
+        return Found(whole.climb(FIRM_TOLERANCE if firm else None), first.curvature, firm)
+    _try_other_starts_where_needed(simple, first, starts)
+    if simple.objects == 1 and first.value < IMPOSSIBLE / 2:
+        raise InputError(
+            "The model returns NaN or inf at some point for every start that was tried. Pass "
+            "start={...}, and check for a logarithm, root or power of a negative number."
+        )
+    return _challenged(whole)
+
+
+class _Whole(NamedTuple):
+    """The whole problem, and the fit of the curve alone from which its climbs start."""
+
+    problem: Problem
+    starts: Starts
+    simple: PlainProblem | None
+    first: Optimum
+
+    def cloud(self, some: Problem, block: Tensor, count: int = CANDIDATES) -> Tensor:
+        part = None if self.simple is None else self.simple.select(block)
+        return self.starts.with_noise(some, part, self.first.take(block), block, count)
+
+    def climb(self, tolerance: float | None = None, iterations: int = 200) -> Optimum:
+        problem, start = self.problem, self.first.u
+        if problem.dim > problem.curve_dim:
+            blocks = problem.blocks(torch.arange(problem.objects))
+            start = torch.cat([self.cloud(some, block, 1)[..., 0] for block, some in blocks])
+        if problem.noise.outliers and not problem.noise.scatter:
+            # Outliers can drag the plain fit many error bars from every point, where all is flat.
+            start = led_in(problem, start, False, torch.arange(problem.dim) >= problem.curve_dim)
+        tolerance = tolerance or (1e-14 if problem.objects == 1 else 1e-10)
+        return maximize(problem, start, tolerance=tolerance, iterations=iterations)
+
+
+def _may_be_decisive(problem: Problem) -> bool:
+    """With scatter, a wide relation with few outliers always has a narrow rival with many."""
+    return problem.objects == 1 and not problem.noise.scatter and problem.rows.x is None
+
+
+def _challenged(whole: _Whole) -> Found:
+    """The optimum from the plain fit, or a better one if there are outliers to make others."""
+    problem, optimum = whole.problem, whole.climb()
+    objects = torch.arange(problem.objects)
+    if problem.noise.outliers and not (_may_be_decisive(problem) and decisive(problem, optimum)):
+        challenge(problem, optimum, objects, whole.cloud, None, 2 * CLIMBS)
     if problem.has_rivals:
         challenge(problem, optimum, objects, partial(_rivals, optimum), None, SHRINKAGES)
-    return Found(optimum, first.curvature)
+    return Found(optimum, whole.first.curvature)
 
 
 def _rivals(optimum: Optimum, some: Problem, block: Tensor) -> Tensor:
@@ -78,26 +119,12 @@ def _rivals(optimum: Optimum, some: Problem, block: Tensor) -> Tensor:
     return some.rivals(optimum.u[block, :, None] + steps).flatten(2)
 
 
-def _fit_curve(simple: PlainProblem, starts: Starts) -> Optimum:
-    newton = PlainProblem.gauss_newton
-    single = simple.objects == 1
-    tolerance = 1e-10 if single else 1e-5
-    iterations = 1000 if single else 60
-    optimum = maximize(
-        simple,
-        _nearer(simple, starts.first(simple)),
-        derivatives=newton,
-        tolerance=tolerance,
-        iterations=iterations,
+def _climb(simple: PlainProblem, start: Tensor) -> Optimum:
+    """Near enough to the top for Newton's method to finish in a step."""
+    iterations = 1000 if simple.objects == 1 else 60
+    return maximize(
+        simple, start, derivatives=PlainProblem.gauss_newton, tolerance=1e-5, iterations=iterations
     )
-    if not isinstance(simple.curve, LinearCurve):
-        _try_other_starts_where_needed(simple, optimum, starts)
-    if single and optimum.value < IMPOSSIBLE / 2:
-        raise InputError(
-            "The model returns NaN or inf at some point for every start that was tried. Pass "
-            "start={...}, and check for a logarithm, root or power of a negative number."
-        )
-    return optimum
 
 
 def _try_other_starts_where_needed(simple: PlainProblem, optimum: Optimum, starts: Starts) -> None:
@@ -152,17 +179,23 @@ def _search_widely(simple: PlainProblem, optimum: Optimum, objects: Tensor, star
 
 
 def _nearer(simple: PlainProblem, start: Tensor) -> Tensor:
-    """A start improved on a subset of long data, where the first wild steps are cheap."""
-    ladder = simple.ladder() if simple.objects == 1 else ()
-    if len(ladder) < 2:
+    """A start improved on subsets of long data, where the first wild steps are cheap."""
+    if simple.objects > 1 or simple.points < 8 * simple.first_rung:
         return start
-    rough = maximize(
-        ladder[1], start, derivatives=PlainProblem.gauss_newton, tolerance=1e-2, iterations=50
-    )
-    # A narrow feature may be missing from the subset, so a parameter moves only on clear evidence.
-    root, null = inverse_root(rough.curvature)
-    clear = ~null & ((rough.u - start).abs() > 5 * root.norm(dim=2))
-    options = torch.stack([start, torch.where(clear, rough.u, start)], 2)
+    counts = [4 * simple.first_rung, simple.points // 32]
+    rough = start
+    for count in counts if counts[1] > 8 * counts[0] else counts[:1]:
+        if (subset := simple.thinned(count)) is simple:
+            return start
+        found = maximize(
+            subset, rough, derivatives=PlainProblem.gauss_newton, tolerance=1.0, iterations=50
+        )
+        # A narrow feature may be missing from the subset, so it must be plainly seen there.
+        root, null = inverse_root(found.curvature)
+        errors = root.norm(dim=2)
+        seen = ((found.u - start).abs() > 5 * errors) | (found.u.abs() > 5 * errors).all()
+        rough = torch.where(seen & ~null, found.u, start)
+    options = torch.stack([start, rough], 2)
     return options[..., int(simple.log_density(options, jacobian=False).argmax())]
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steadfit.engines.curvature import SATURATED, spread
+from steadfit.engines.curvature import SATURATED, inverse_root, spread
 from steadfit.estimation.search import Found
 from steadfit.problem.curves import jacobian
 from steadfit.problem.priors import PriorSet
@@ -29,7 +29,7 @@ class Solution(NamedTuple):
 def solution(problem: Problem, found: Found) -> Solution:
     """A block of objects at a time, since the graphs and probes are many times the result."""
     pieces = [
-        _solved(some, Found(found.optimum.take(block), found.curve_curvature[block]))
+        _solved(some, Found(found.optimum.take(block), found.curve_curvature[block], found.firm))
         for block, some in problem.blocks(torch.arange(problem.objects))
     ]
     return Solution(*map(torch.cat, zip(*pieces, strict=True)))
@@ -37,7 +37,10 @@ def solution(problem: Problem, found: Found) -> Solution:
 
 def _solved(problem: Problem, found: Found) -> Solution:
     priors, count = problem.priors, len(problem.curve.names)
-    root, loose = spread(problem, *found)
+    if found.firm:
+        root, loose = inverse_root(found.optimum.curvature)
+    else:
+        root, loose = spread(problem, found.optimum, found.curve_curvature)
     u = found.optimum.u.unsqueeze(-1)
     with torch.enable_grad():
         leaf = u.clone().requires_grad_()
@@ -56,7 +59,7 @@ def _solved(problem: Problem, found: Found) -> Solution:
         undefined[:, None] | undefined[..., None], torch.nan
     )
     cov.diagonal(dim1=1, dim2=2).masked_fill_(lost, torch.inf)
-    curve_lost = lost[:, : sum(row < count for row in priors.free_rows)].any(1).view(-1, 1, 1)
+    curve_lost = lost[:, : problem.curve_dim].any(1).view(-1, 1, 1)
     curve_root = (to_theta[:, :count] @ root).masked_fill(curve_lost, torch.nan)
     values = values.detach()[..., 0].masked_fill(lost, torch.nan)
     return Solution(values, cov, theta.detach(), curve_root, at_bound.any(1), lost.any(1))

@@ -39,6 +39,10 @@ class Block:
         """Whether the map saturates, so that an optimiser must take short steps in it."""
         return False
 
+    @property
+    def affine(self) -> bool:
+        return False
+
     def constrain(self, u: Tensor) -> Tensor:
         return u
 
@@ -68,6 +72,10 @@ class Flat(Block):
     @property
     def width(self) -> int:
         return self.count
+
+    @property
+    def affine(self) -> bool:
+        return True
 
 
 @dataclass
@@ -104,6 +112,10 @@ class Gaussian(Block):
     @property
     def width(self) -> int:
         return self.loc.shape[1]
+
+    @property
+    def affine(self) -> bool:
+        return not self.logarithmic
 
     def constrain(self, u: Tensor) -> Tensor:
         value = torch.addcmul(self.loc, self.scale, u)

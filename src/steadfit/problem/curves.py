@@ -6,7 +6,7 @@ priors and evaluated in coordinates centred on the data, and converted only for 
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -82,6 +82,12 @@ class FunctionCurve(Curve):
             output = self.function((inputs.repeat_interleave(draws, 0),), values, paired=True)
         return output.T.contiguous().view(-1, objects, draws)
 
+    def at_own_points(self, inputs: Tensor, theta: Tensor) -> Tensor:
+        """The model (points, objects, 1), where each point has its own draw of `theta`."""
+        x = inputs.expand(len(theta), *inputs.shape[1:]).flatten(0, 1).unsqueeze(1)
+        output = self.function((x,), theta.transpose(0, 1).flatten(1), paired=True)
+        return output.view(len(theta), -1).T.contiguous().unsqueeze(-1)
+
 
 @dataclass(kw_only=True)
 class LinearCurve(Curve):
@@ -122,11 +128,10 @@ class LinearCurve(Curve):
         """From a centred curve, the one whose `theta` is public where `given`, else orthonormal."""
         size = len(self.names)
         gram = torch.zeros(1, size, size)
-        step = max(CACHE_ELEMENTS // len(self.centre), 64)
-        for start in range(0, x.shape[1], step):
-            basis = self.basis(x[:, start : start + step])
+        for block in self._blocks(x):
+            basis = self.basis(x[:, block])
             if used is not None:
-                basis = torch.where(used[start : start + step].permute(1, 2, 0), basis, 0.0)
+                basis = torch.where(used[block].permute(1, 2, 0), basis, 0.0)
             gram = gram + basis @ basis.mT
         # The ridge gives a direction that x does not span a very wide prior, not a singular one.
         gram = gram / gram[:, :1, :1].clamp(min=1) + 1e-14 * size * torch.eye(size)
@@ -144,7 +149,15 @@ class LinearCurve(Curve):
         return self.model.basis((columns - self.centre) / self.scale)
 
     def inputs(self, x: Tensor) -> Tensor:
-        return (self.to_basis.mT @ self.basis(x)).mT
+        columns = x.new_empty(max(len(x), len(self.centre)), len(self.names), x.shape[1])
+        for block in self._blocks(x):
+            columns[..., block] = self.to_basis.mT @ self.basis(x[:, block])
+        return columns.mT
+
+    def _blocks(self, x: Tensor) -> Iterator[slice]:
+        """Runs of points whose basis stays in the cache."""
+        step = max(2 * CACHE_ELEMENTS // (len(self.centre) * len(self.names)), 256)
+        return (slice(start, start + step) for start in range(0, x.shape[1], step))
 
     def evaluate(self, inputs: Tensor, theta: Tensor) -> Tensor:
         if len(inputs) > 1:
@@ -235,15 +248,17 @@ class ScaledCurve(Curve):
         return {"amplitude": amplitude, "index": Normal(0.0, 5.0)}
 
 
-def jacobian(output: Tensor, point: Tensor) -> Tensor:
+def jacobian(output: Tensor, point: Tensor, count: int | None = None) -> Tensor:
     """d output / d point, as (points, objects, parameters), for one draw of each object.
 
-    Differentiating a vector-Jacobian product again gives a column for each backward pass.
+    Only the first `count` parameters are taken. Differentiating a vector-Jacobian product again gives a column for each backward pass.
     """
     if not output.requires_grad:
-        return torch.zeros(*output.shape[:2], point.shape[1])
+        return torch.zeros(*output.shape[:2], count or point.shape[1])
     with torch.enable_grad():
         dual = torch.zeros_like(output, requires_grad=True)
         products = derivative((output * dual).sum(), point, create_graph=True).sum((0, 2))
-        columns = [derivative(product, dual, keep_graph=True) for product in products.unbind()]
+        columns = [
+            derivative(product, dual, keep_graph=True) for product in products.unbind()[:count]
+        ]
     return torch.stack([column[..., 0] for column in columns]).permute(1, 2, 0)

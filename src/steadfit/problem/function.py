@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from steadfit.errors import InputError
 
 PROBE_POINTS = 1024
+BY_POINT_PARAMETERS = 4
+"""With fewer, a backward pass for each parameter is as quick."""
 LOOP_COST = 5000.0
 """A call from a Python loop takes about as long as this many Gaussian points."""
 
@@ -113,18 +116,23 @@ class ModelFunction:
     differentiable: bool = True
     pointwise: bool = False
     """Whether the value at one x is known to depend on that x alone."""
+    by_point: bool = False
+    """Whether it pays, and is the same, to call it on each x alone with its own parameters."""
     size: int = 1
     """The largest temporary of one call, in elements for each element of the output."""
     work: float = 1.0
     """All elements computed by one call, for each element of the output."""
 
-    def once(self, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
+    def once(self, inputs: Sequence[Tensor], values: Tensor | Sequence[Tensor]) -> Tensor:
         """The model at one set of parameters."""
         # Cloned, because `x -= t0` inside a model must not change the data.
         x, *others = (tensor.clone() for tensor in inputs)
+        numbers = values.clone().unbind(0) if isinstance(values, Tensor) else values
+        if torch.is_grad_enabled():  # Autograd forbids changing one of several views in place.
+            numbers = [number.clone() for number in numbers]
         named: dict[str, Any] = dict(zip(self.input_names, others, strict=True))
-        named |= dict(zip(self.names, values, strict=True)) | self.constants
-        named = {name: value.clone() for name, value in named.items()}
+        named |= dict(zip(self.names, numbers, strict=True))
+        named |= {name: value.clone() for name, value in self.constants.items()}
         if self.mode != "numpy":
             result = self.function(x, **named)
         else:
@@ -143,8 +151,12 @@ class ModelFunction:
         If `paired`, the inputs too have a leading axis, with one entry for each draw.
         """
         if self.mode == "vmap":
-            batched = torch.func.vmap(self.once, in_dims=(0 if paired else None, 0))
-            return batched(tuple(inputs), values.unbind(0))
+            # Each argument of vmap costs as much as a small model does, so there are few.
+            if paired:
+                return torch.func.vmap(lambda row, *own: self.once(own, row))(values.T, *inputs)
+            if values.shape[1] == 1:
+                return self.once(inputs, values[:, 0]).unsqueeze(0)
+            return torch.func.vmap(partial(self.once, inputs), in_dims=1)(values)
         return torch.stack(
             [
                 self._guarded([tensor[k] for tensor in inputs] if paired else inputs, column)
@@ -154,7 +166,7 @@ class ModelFunction:
 
     def _guarded(self, inputs: Sequence[Tensor], column: Tensor) -> Tensor:
         try:
-            return self.once(inputs, column.unbind(0))
+            return self.once(inputs, column)
         except (OverflowError, ZeroDivisionError, ValueError) as error:
             # Where torch gives inf or NaN, `math` raises.
             if isinstance(error, ValueError) and "domain" not in str(error):
@@ -181,6 +193,7 @@ class ModelFunction:
         try:
             self.probe((some,), values, (len(some),))
             self.pointwise = self._is_pointwise(some, values)
+            self.by_point = self.pointwise and self._suits_single_points(some, values)
             if self.pointwise or len(some) == len(x):
                 return
         except (InputError, RuntimeError, ValueError, IndexError):
@@ -205,6 +218,22 @@ class ModelFunction:
         except (RuntimeError, ValueError, IndexError):
             return True  # A table lookup cannot take NaN.
         return not (traced.isnan() & ~whole.isnan()).index_fill(1, spoilt, False).any()
+
+    def _suits_single_points(self, x: Tensor, values: Tensor) -> bool:
+        if self.mode != "vmap" or len(self.names) < BY_POINT_PARAMETERS:
+            return False
+        x, draws = x[:: -(-len(x) // 8)], values.shape[1]
+        singles = x.repeat(draws, *[1] * (x.ndim - 1)).unsqueeze(1)
+        try:
+            with _Watch() as alone:
+                self.once((x[:1],), values[:, 0])
+            # Work on the parameters alone, such as an integral, is repeated for every point.
+            if alone.total > len(self.names) * (self.work + 4):
+                return False
+            found = self((singles,), values.repeat_interleave(len(x), 1), paired=True)
+            return found.view(draws, len(x)).allclose(self((x,), values), 1e-12, 0.0, True)
+        except (RuntimeError, ValueError, IndexError, TypeError):
+            return False
 
     def _choose_mode(self, inputs: Sequence[Tensor], values: Tensor) -> Tensor:
         failures = []

@@ -1,5 +1,6 @@
 """The curve alone, by least squares with limits: where every optimisation starts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
@@ -7,11 +8,10 @@ import torch
 from torch import Tensor
 
 from steadfit import likelihoods
-from steadfit.problem.curves import LinearCurve, jacobian
+from steadfit.problem import newton
 from steadfit.problem.noise import Noise
 from steadfit.problem.priors import PriorSet
 from steadfit.problem.problem import Problem
-from steadfit.problem.target import derivative
 
 
 class PlainProblem(Problem):
@@ -38,35 +38,27 @@ class PlainProblem(Problem):
 
     def gauss_newton(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient at u (objects, dim), and JᵀWJ plus the curvature of the prior."""
-        slope, bend = self._prior_derivatives(u)
-        for part in self.parts():
-            pull, weight = cast(PlainProblem, part)._normal_equations(u)
-            slope, bend = slope + pull, bend + weight
+        totals = [cast(PlainProblem, part)._normal_equations(u) for part in self.parts()]
+        if not self.priors.flat:
+            slope, diagonal = newton.prior_derivatives(self, u, jacobian=False)
+            totals.append((slope, torch.diag_embed(diagonal.abs())))
+        slope, bend = (sum(terms[1:], terms[0]) for terms in zip(*totals, strict=True))
         return slope, bend
 
     def _normal_equations(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        columns, score, weight = self._linearised(u)
-        slope, weighted = (columns * score).sum(1).T, columns * weight
-        if self.dim <= 4 and (len(u) > 64 or self.points > 4096):
-            # For matrices so thin, elementwise products are far quicker than bmm.
-            return slope, (weighted.unsqueeze(1) * columns).sum(2).permute(2, 0, 1)
-        return slope, weighted.permute(2, 0, 1) @ columns.permute(2, 1, 0)
-
-    def _linearised(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """J (dim, points, objects), and each point's score and weight (points, objects)."""
+        if len(groups := newton.in_groups(self, u)) > 1:
+            slopes, bends = zip(*map(self._normal_equations, groups), strict=True)
+            return torch.cat(slopes), torch.cat(bends)
         rows = self.rows
-        with torch.enable_grad():
-            leaf = u.unsqueeze(-1).clone().requires_grad_()
-            mean = self.curve_at(self.priors.constrain(leaf))[0]
-        if (
-            isinstance(self.curve, LinearCurve)
-            and self.priors.flat
-            and self.dim == len(self.curve.names)
-        ):
-            columns = self.inputs[0].transpose(0, 1).expand(-1, len(u), -1)
-        else:
-            columns = jacobian(mean, leaf)
-        residual = rows.rotated(rows.y - mean)
+        mean, columns = newton.linearised(self, u)
+        if rows.correlated:
+            columns = rows.rotated(columns.expand(-1, -1, len(u)).permute(1, 2, 0)).permute(2, 0, 1)
+        score, weight = self._scores(rows.rotated(rows.y - mean))
+        return newton.normal_equations(columns, score[..., 0], weight[..., 0])
+
+    def _scores(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The slope of each point's log likelihood in the curve's value, and minus its curvature."""
+        rows = self.rows
         variance = rows.total_variance(self._extra(residual))
         score, weight = residual / variance, variance.reciprocal().expand_as(residual)
         if rows.sign is not None:
@@ -76,28 +68,19 @@ class PlainProblem(Problem):
             weight = rows.on_limits(
                 weight, index, likelihoods.limit_curvature(z, mills) * factor**2
             )
-        if rows.weight is not None:
-            score, weight = score * rows.weight, weight * rows.weight
-        return rows.rotated(columns).permute(2, 0, 1), score[..., 0], weight[..., 0]
-
-    def _prior_derivatives(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        if self.priors.flat:
-            return u.new_zeros(()), u.new_zeros(())
-        with torch.enable_grad():
-            leaf = u.unsqueeze(-1).clone().requires_grad_()
-            first = derivative(self.log_prior(leaf, jacobian=False).sum(), leaf, create_graph=True)
-            second = derivative(first.sum(), leaf)  # The priors are independent.
-        return first.detach()[..., 0], torch.diag_embed(second[..., 0].abs())
+        return (
+            (score, weight) if rows.weight is None else (score * rows.weight, weight * rows.weight)
+        )
 
 
-def plain(problem: Problem, curve_priors: PriorSet, spread: Tensor) -> PlainProblem:
+def plain(problem: Problem, curve_priors: PriorSet, spread: Callable[[], Tensor]) -> PlainProblem:
     """The plain form of a problem. `spread` (objects,) stands in for noise that is not known."""
     rows = replace(problem.rows, minus=None, plus=None, x=None, x_variance=None)
-    guess = spread.square().view(1, -1, 1)
-    if rows.sign is not None:
+    if rows.sign is not None and (rows.variance is None or not rows.variance.all()):
+        guess = spread().square().view(1, -1, 1)
         known = guess if rows.variance is None else rows.variance
         rows.variance = torch.where(known > 0, known, guess / 4)
-    return PlainProblem(
+    simple = PlainProblem(
         problem.curve,
         Noise(),
         curve_priors,
@@ -106,3 +89,6 @@ def plain(problem: Problem, curve_priors: PriorSet, spread: Tensor) -> PlainProb
         problem.objects,
         problem.pointwise,
     )
+    if problem._reducible:
+        simple._parts = [simple.changed(part.rows, part.inputs) for part in problem.parts()]
+    return simple

@@ -170,14 +170,15 @@ class PriorSet:
             return (type(block), getattr(block, "logarithmic", None)) if block.merges else id(block)
 
         self.blocks = [merged(list(run)) for _, run in groupby(blocks, kind)]
-
-    @property
-    def flat(self) -> bool:
-        """Whether no parameter has a prior."""
-        return all(
+        self.affine = [block.affine for block in blocks if block.width]
+        """For each free parameter, whether its value is linear in its unconstrained number."""
+        self.identity = all(isinstance(block, Flat) for block in blocks)
+        """Whether `u` is the values themselves."""
+        self.flat = all(
             isinstance(block, Flat | Folded | Fixed) or getattr(block, "prior", True) is None
-            for block in self.blocks
+            for block in blocks
         )
+        """Whether no parameter has a prior."""
 
     def _split(self, u: Tensor) -> Iterable[tuple[Block, Tensor]]:
         pieces = u.split([block.width for block in self.blocks], 1) if self.blocks[1:] else (u,)

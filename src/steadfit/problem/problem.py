@@ -1,6 +1,7 @@
 """One fit's model, data and priors, as a `Target`."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from steadfit import likelihoods
-from steadfit.problem import phases
+from steadfit.problem import newton, phases
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
 from steadfit.problem.noise import Components, Noise, annealed, summed
 from steadfit.problem.objects import pick
@@ -21,6 +22,8 @@ from steadfit.problem.triangular import sufficient
 
 PART_ELEMENTS = 2**17
 LADDER_GROWTH = 4
+WIDE_LINEAR, WIDE_CURVE = 4, 10
+"""From so many parameters on, the curvature is taken from the Jacobian."""
 SLOPE_STEP = 0.01
 """The slope is taken across this fraction of the x error, either side of x."""
 
@@ -57,7 +60,7 @@ class Problem(Target):
     """Whether the curve at one x depends on that x alone, so that the points can be split up."""
     unimodal: bool = False
     combine: Callable[[Components, dict[str, Tensor]], Tensor] = field(default=summed, repr=False)
-    _parts: list["Problem"] | None = field(default=None, repr=False)
+    _parts: Sequence["Problem"] | None = field(default=None, repr=False)
 
     @property
     def points(self) -> int:
@@ -81,6 +84,11 @@ class Problem(Target):
     @property
     def differentiable(self) -> bool:  # type: ignore[override]
         return not isinstance(self.curve, FunctionCurve) or self.curve.function.differentiable
+
+    @property
+    def curve_dim(self) -> int:
+        """How many of the unconstrained numbers, which come first, belong to the curve."""
+        return bisect_left(self.priors.free_rows, len(self.curve.names))
 
     def split(self, u: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The curve's parameters as one tensor, and those of the noise by name."""
@@ -112,6 +120,22 @@ class Problem(Target):
 
     def log_likelihood(self, u: Tensor) -> Tensor:
         return self.rows.total(self.terms(u))
+
+    def hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
+        linear = isinstance(self.curve, LinearCurve) and all(self.priors.affine[: self.curve_dim])
+        if linear and self._has_weights and self.curve_dim >= WIDE_LINEAR:
+            return newton.gauss_newton(self, u, jacobian)
+        return super().hessian(u, jacobian)
+
+    def rough_hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
+        if self._has_weights and self.curve_dim >= WIDE_CURVE:
+            return newton.gauss_newton(self, u, jacobian)
+        return self.hessian(u, jacobian)
+
+    @property
+    def _has_weights(self) -> bool:
+        """Whether each point's likelihood depends on the curve only through its value there."""
+        return len(self.inputs) == 1 and (self._reducible or not self.rows.correlated)
 
     def outlier_probability(self, u: Tensor) -> Tensor:
         """Each point's probability of being an outlier, averaged over the draws."""
@@ -212,21 +236,40 @@ class Problem(Target):
             if self._reducible:
                 rows, design = sufficient(self.rows, self.inputs[0])
                 self._parts = [self.changed(rows, [design])]
-            elif self._separable and self.size > PART_ELEMENTS and self.rows.y.is_cpu:
-                step = max(PART_ELEMENTS * self.points // self.size, 1)
-                starts = range(0, self.points, step)
-                self._parts = [self.subset(slice(start, start + step)) for start in starts]
+            elif len(pieces := self.split_up()) > 1:
+                self._parts = pieces
             else:
                 # Not stored: a problem that held itself would wait for the garbage collector.
                 return (self,)
         return self._parts
 
+    def split_up(self) -> Sequence["Problem"]:
+        """The points in consecutive runs that stay in the cache, if they can be taken apart."""
+        if not (self._separable and self.size > PART_ELEMENTS and self.rows.y.is_cpu):
+            return (self,)
+        step = max(PART_ELEMENTS * self.points // self.size, 1)
+        return [self.subset(slice(start, start + step)) for start in range(0, self.points, step)]
+
+    def thinned(self, count: int) -> Self:
+        """One point at random from each of `count` runs; itself if that would save little."""
+        if self._reducible or not self._separable or self.points < 2 * count:
+            return self
+        edges = torch.arange(count + 1) * self.points // count
+        return self.subset(edges[:-1] + (torch.rand(count) * edges.diff()).long())
+
+    @property
+    def first_rung(self) -> int:
+        """The fewest points that give a fair idea of the fit."""
+        return max(256, 20 * self.dim)
+
     def ladder(self) -> Sequence["Problem"]:
-        count = max(256, 20 * self.dim)
-        if self._reducible or not self._separable or self.points < LADDER_GROWTH * count:
+        count, rungs = self.first_rung, [self]
+        if self.points < LADDER_GROWTH * count:
             return ()
-        order, rungs = torch.randperm(self.points), []
-        while 2 * count <= self.points:
-            rungs.append(self.subset(order[:count].sort().values))
+        while 2 * LADDER_GROWTH * count <= self.points:
             count *= LADDER_GROWTH
-        return rungs
+        # From the top down, so that each rung holds the points of those below.
+        while count >= self.first_rung and (rung := rungs[-1].thinned(count)) is not rungs[-1]:
+            rungs.append(rung)
+            count //= LADDER_GROWTH
+        return rungs[:0:-1]

@@ -23,11 +23,14 @@ class Scales(NamedTuple):
     """With wild points too, which an outlier's background must reach."""
 
 
+def _thinned(values: Tensor) -> Tensor:
+    return values[:: -(-len(values) // MEDIAN_POINTS)]
+
+
 def _median(values: Tensor, present: Tensor | None) -> Tensor:
     """Along the first axis."""
-    every = -(-len(values) // MEDIAN_POINTS)
-    values = values[::every]
-    values = values if present is None else torch.where(present[::every], values, torch.nan)
+    values = _thinned(values)
+    values = values if present is None else torch.where(_thinned(present), values, torch.nan)
     # Torch takes the lower of two middle values, which would break the symmetry of y and -y.
     return (values.nanmedian(0).values - (-values).nanmedian(0).values) / 2
 
@@ -35,9 +38,11 @@ def _median(values: Tensor, present: Tensor | None) -> Tensor:
 def _far(
     values: Tensor, present: Tensor | None, limit: float, least: Tensor | float = 0.0
 ) -> Tensor:
-    distance = (values - _median(values, present)).abs()
-    typical = _median(distance, present) + least
-    return (distance > limit * typical) & (typical > 0)
+    sample, chosen = _thinned(values), None if present is None else _thinned(present)
+    centre = _median(sample, chosen)
+    typical = _median((sample - centre).abs(), chosen) + least
+    reach = torch.where(typical > 0, limit * typical, torch.inf)
+    return (values > centre + reach) | (values < centre - reach)
 
 
 def _without(excluded: Tensor, present: Tensor | None) -> Tensor | None:

@@ -178,6 +178,10 @@ class Target:
             slope, bend = (t.view(dim, objects, dim).transpose(0, 1) for t in (slope, bend))
         return slope[..., 0], (bend + bend.mT) / 2
 
+    def rough_hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
+        """The same with a curvature that need only be near enough to climb by."""
+        return self.hessian(u, jacobian)
+
     def _graphs(
         self, u: Tensor, likelihood: float | Tensor, prior: float, jacobian: bool
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:

@@ -1,0 +1,149 @@
+"""A polynomial that stands in for a costly likelihood, across the posterior.
+
+Many points make a posterior narrow, and over so small a region ln L is a polynomial to many
+digits. A hundred exact values then fix it, and every further draw is nearly free. An rms error δ
+in the log density shifts no mean by more than δ standard deviations, so it counts like the Monte
+Carlo error of 1/δ² draws.
+"""
+
+import math
+from dataclasses import replace
+from itertools import combinations_with_replacement
+
+import torch
+from torch import Tensor
+
+from steadfit.engines import weights
+from steadfit.engines.draws import Draws
+from steadfit.engines.importance import importance_sample, tails_for
+from steadfit.engines.mixture import Mixture
+from steadfit.engines.pool import Pool, draw, joined
+from steadfit.engines.tempering import Population
+from steadfit.problem.target import Target
+
+DEGREES = (2, 3, 4, 5, 6)
+MAX_TERMS = 500
+LEAST_COST = 600.0
+"""A cheaper likelihood costs little more than the proposal does."""
+SPARE_DRAWS = 56
+"""Beyond two for each coefficient, so that the error is well measured even if there are few."""
+ERROR_SHARE = 0.3
+"""The most that δ² may be, in units of the Monte Carlo variance of the draws."""
+WIDENING = 1.25
+TAIL_SHARE = 0.15
+REACH = 4.0
+"""The polynomial is used out to this many widths beyond the radius of a typical draw."""
+NEGLIGIBLE_DROP = 12.0
+FAR_ERROR = 0.5
+"""The error in ln L that is allowed at the furthest draws."""
+
+
+class Emulator(Target):
+    """A target's prior, and a polynomial in whitened numbers fitted to its log likelihood."""
+
+    def __init__(self, target: Target, gaussian: Mixture, degree: int, pool: Pool) -> None:
+        self.target, self.priors = target, target.priors
+        self.centre = gaussian.means[:, 0]
+        self.whitening = torch.linalg.inv(gaussian.roots[:, 0])
+        # Each term is a product of two shorter ones, so that a matrix product does the work.
+        terms, halves = _monomials(self.dim, degree), _monomials(self.dim, -(-degree // 2))
+        place = {half: row for row, half in enumerate(halves)}
+        cut, padding = len(halves[0]), (0,) * (degree % 2)
+        self.left = torch.tensor([place[term[:cut]] for term in terms])
+        self.right = torch.tensor([place[padding + term[cut:]] for term in terms])
+        self.halves = torch.tensor(halves).T
+        self.size = len(halves)
+        self.cost = 2.0 * self.size
+        self.error = self._fit(pool)
+
+    def _features(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The shorter products (features, draws), and how many times out of reach each draw is."""
+        z = (self.whitening @ (u - self.centre))[0]
+        excess = (z.square().sum(0) / (self.dim**0.5 + REACH) ** 2).clamp(min=1).sqrt()
+        z = torch.cat([torch.ones_like(z[:1]), z / excess])
+        return math.prod((z[rows] for rows in self.halves[1:]), start=z[self.halves[0]]), excess
+
+    def _fit(self, pool: Pool) -> float:
+        """Fit by least squares under the posterior. Returns δ, from leaving out each draw."""
+        features, excess = self._features(pool.u)
+        exact = (pool.log_density - self.log_prior(pool.u))[0]
+        self.top = exact[pool.log_density.argmax()]
+        log_shares = pool.log_weights[0].log_softmax(0)
+        root = (log_shares / 2).exp() * (excess == 1)
+        design = (features[self.left] * features[self.right] * root).T
+        basis, triangle = torch.linalg.qr(design)
+        projected = basis.T @ ((exact - self.top) * root)
+        coefficients = torch.linalg.solve_triangular(triangle, projected[:, None], upper=True)
+        self.matrix = torch.zeros(self.size, self.size)
+        self.matrix[self.left, self.right] = coefficients[:, 0]
+        errors = (self.likelihood(pool.u)[0] - exact) / (1 - basis.square().sum(1)).clamp(min=1e-9)
+        # A draw counts with the larger of its two weights, so that a false mode shows too.
+        shares = (log_shares + errors.clamp(min=0)).exp()
+        return float((shares * errors.clamp(-1, 1).square()).sum().sqrt().nan_to_num(math.inf))
+
+    def log_likelihood(self, u: Tensor) -> Tensor:
+        features, excess = self._features(u)
+        rise = ((self.matrix @ features) * features).sum(0)
+        # Out of reach, where a polynomial could turn upwards, it goes on as a parabola.
+        return (self.top + rise - rise.abs() * (excess.square() - 1)).unsqueeze(0)
+
+    def reported(self, u: Tensor) -> Tensor:
+        return self.target.reported(u)
+
+    def holds_at(self, u: Tensor) -> bool:
+        """Whether it is near the truth at those of the points u where the density matters."""
+        exact, emulated = self.target.log_density(u), self.log_density(u)
+        floor = self.log_density(self.centre) - NEGLIGIBLE_DROP - self.dim
+        matters = torch.maximum(exact, emulated) > floor
+        return bool(((exact - emulated).abs() < FAR_ERROR)[matters].all())
+
+    @property
+    def draws_worth(self) -> float:
+        """The most draws beside whose Monte Carlo error its own is small."""
+        return ERROR_SHARE / max(self.error**2, 1e-300)
+
+
+def _monomials(dim: int, degree: int) -> list[tuple[int, ...]]:
+    """Products of up to `degree` numbers, as their indices from 1, with 0 for a factor of one."""
+    return list(combinations_with_replacement(range(dim + 1), degree))
+
+
+def emulator(target: Target, population: Population, least: int, most: int) -> Emulator | None:
+    """An emulator worth `most` draws or, failing that, `least`, for far less than they cost."""
+    if target.cost < LEAST_COST:
+        return None
+    mixture = population.mixture
+    gaussian = mixture if mixture.components == 1 else Mixture.matching(population.u)
+    parts = [mixture.widened(WIDENING), tails_for(target, population)]
+    proposal = Mixture.blend(parts, [1 - TAIL_SHARE, TAIL_SHARE])
+    pools: list[Pool] = []
+    best = None
+    for degree in DEGREES:
+        terms = math.comb(target.dim + degree, degree)
+        count = 2 * terms + SPARE_DRAWS
+        if terms > MAX_TERMS or count > least / 2:
+            break
+        pools.append(draw(target, proposal, count - sum(pool.size for pool in pools)))
+        candidate = Emulator(target, gaussian, degree, joined(pools))
+        best = candidate if best is None or candidate.error < best.error else best
+        if best.draws_worth >= most:
+            break
+    return best if best is not None and best.draws_worth >= least else None
+
+
+def emulated_sample(stand_in: Emulator, population: Population, draws: int) -> Draws | None:
+    """Trusted draws, with the emulator's error counted in, or None."""
+    result = importance_sample(stand_in, replace(population), draws)
+    # The furthest draws would show an edge in the likelihood, and the centres another mode.
+    z = stand_in.whitening @ result.u
+    furthest = weights.take(result.u, torch.cat([z.argmax(2), z.argmin(2)], 1))
+    tails = tails_for(stand_in.target, population)
+    centres = torch.cat([population.mixture.means, tails.means], 1)[..., 0].mT
+    if not (result.trusted and stand_in.holds_at(torch.cat([furthest, centres], 2))):
+        return None
+    variance = stand_in.error**2
+    result.ess = 1 / (1 / result.ess + variance)
+    result.log_evidence_error = (result.log_evidence_error.square() + variance).sqrt()
+    result.diagnostics["emulator_error"] = stand_in.error
+    result.emulator = stand_in
+    return result
