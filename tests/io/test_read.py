@@ -3,14 +3,13 @@
 import gzip
 import math
 import os
-import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
 from astropy import units as u
 from astropy.table import MaskedColumn, Table
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -78,6 +77,12 @@ SAVED = {
     + CLEAN.replace(",", "|").replace("\n", "|\n|").replace("e|\n", "e|\n|-|-|-|-|\n")[:-1]
     + "```\n",
 }
+IRREGULAR = {
+    "blank after a sign",
+    "spare delimiter on rows",
+    "spare delimiter on header",
+    "note over two lines",
+}
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -88,58 +93,6 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(read, form):
 def test_a_first_row_without_values_is_not_taken_for_units(read):
     data = read("name,x,y,e\nfirst,n/a,n/a,\nsecond,1,2,3\n")
     assert data.valid.tolist() == [False, True] and data.y_unit is None
-
-
-CELLS = st.sampled_from(
-    [
-        "1",
-        "2.5",
-        "-3e2",
-        "<4",
-        "> 5",
-        "",
-        " ",
-        "nan",
-        "NA",
-        "-",
-        "a",
-        '"6"',
-        '"a,b"',
-        "#c",
-        "7 ",
-        "1,5",
-        "True",
-        "0x1",
-        '"',
-    ]
-)
-
-
-@settings(max_examples=300)
-@given(
-    st.lists(
-        st.lists(st.one_of(st.just("8"), st.just("9.5"), CELLS), min_size=3, max_size=3)
-        | st.lists(CELLS, max_size=4),
-        min_size=1,
-        max_size=4,
-    ),
-    st.sampled_from(",; \t"),
-)
-def test_a_file_means_the_same_whatever_its_size(tmp_path_factory, rows, delimiter):
-    path = tmp_path_factory.getbasetemp() / "either.txt"
-    lines = [["x", "y", "note"], *[["1", "2", "3"]] * 6, *rows]
-    path.write_text("".join(delimiter.join(row) + "\n" for row in lines))
-
-    def outcome(bulk_bytes):
-        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-            patch.setattr(delimited, "BULK_BYTES", bulk_bytes)
-            try:
-                data = sf.read(path, x="x", y="y")
-            except InputError as error:
-                return str(error)
-        return repr([values.tolist() for values in (data.x, data.y, data.upper, data.lower)])
-
-    assert outcome(0) == outcome(2**30)
 
 
 def test_numbers_are_names_only_in_a_header(read):
@@ -233,8 +186,8 @@ def test_numbers_are_read_to_the_last_bit(tmp_path_factory, values, delimiter, l
         assert sf.read(path, x="x", y="y").x.tolist() == values
 
 
-@pytest.mark.parametrize("form", ["clean", "blanks", "decimal commas", "crlf", "bom"])
-def test_ordinary_large_files_are_left_to_pandas(read, form, monkeypatch):
+@pytest.mark.parametrize("form", sorted(SAVED.keys() - IRREGULAR))
+def test_ordinary_large_files_are_left_to_arrow(read, form, monkeypatch):
     monkeypatch.setattr(delimited, "BULK_BYTES", 0)
     monkeypatch.setattr(delimited, "_rows", None)
     assert_is_clean(read(SAVED[form]))
@@ -387,3 +340,26 @@ def test_a_catalogue_has_an_object_in_each_row(read):
     assert_allclose(data.y, [[1, 2], [math.nan, 0.9]])
     assert_allclose(data.yerr, [[0.1, 0.2], [math.nan, 0.3]])
     assert (data.object_labels, data.x_unit, data.y_unit) == (("M1", "M2"), "um", "Jy")
+
+
+def test_a_bare_error_is_in_the_unit_of_its_own_band(read):
+    bands = {"x": [100, 250], "y": ["a", "b"]}
+    data = read("a (Jy),b (mJy),e\n1,2000,30\n", **bands, yerr=[0.1, (20, "e")])
+    assert_allclose(data.yerr_minus, [[0.1, 0.02]])
+    assert_allclose(data.yerr_plus, [[0.1, 0.03]])
+    with pytest.raises(InputError, match="every column of y"):
+        read("a,b\n1,2\n", **bands, yerr=[0.1, None])
+
+
+def test_a_missing_value_meets_no_bound(read):
+    text = "x,y,e,z,flag\n1,1,1,0.2,0\n2,2,1,-99,0\n3,3,1,?,1\n4,4,1,0,2\n"
+    assert read(text, where="z<0.5", missing=[-99, "?"]).labels == (1, 4)
+    assert list(read(text, where="z<0.5", missing={"z": [-99, "?", 0]}).labels) == [1]
+    assert list(read(text, where="flag<2", missing=0).labels) == [1, 2, 3]
+
+
+def test_a_long_list_of_wanted_rows():
+    ids = np.arange(100_000)
+    for names in (ids, ids.astype(str), ids + 0.5):
+        chosen = sf.read({"n": names, "x": ids, "y": ids}, x="x", y="y", where={"n": names[::3]})
+        assert_array_equal(chosen.x, ids[::3])

@@ -15,8 +15,8 @@ from steadfit.io.tables.conditions import parse_conditions
 from steadfit.io.tables.covariance import covariance_options
 from steadfit.io.tables.formats import open_table
 from steadfit.io.tables.limits import LimitColumns, with_limits, without_limits
-from steadfit.io.tables.measurements import errors_of, in_one_unit, with_error_unit
-from steadfit.io.tables.selection import Selection
+from steadfit.io.tables.measurements import in_one_unit, with_errors
+from steadfit.io.tables.selection import Numbers, Selection
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class _Band:
     y: str
     yerr: Any
     limits: LimitColumns
+
+    def read(self, selection: Selection, ignored: Collection[int]) -> Numbers:
+        column = with_limits(selection, selection.table.find(self.y), self.limits, ignored)
+        return with_errors(selection, column, self.yerr, "yerr")
 
 
 def read(
@@ -97,7 +101,10 @@ def read(
     bands = _bands(y, yerr, upper, lower, upper_values, lower_values, signs)
     conditions = parse_conditions(where, "where")
     wanted = _column_names([x, y, yerr, xerr, rho, id, [band.limits.names() for band in bands]])
-    table = open_table(path, wanted, decimal=decimal, encoding=encoding, hdu=hdu, readme=readme)
+    consulted = ["id", *(f"l_{name}" for name in wanted), *(each.column for each in conditions)]
+    table = open_table(
+        path, wanted, consulted, decimal=decimal, encoding=encoding, hdu=hdu, readme=readme
+    )
     selection = Selection(table, conditions, missing, units, decimal_stated=decimal is not None)
     ignored = {table.find(name) for name in _column_names(ignore)}
     # A column in use is explained, whatever its name.
@@ -143,6 +150,8 @@ def _bands(
     for name, value in options.items():
         if value is not None and not (isinstance(value, list | tuple) and len(value) == len(y)):
             raise InputError(f"y lists {len(y)} columns, so {name} must be a list of {len(y)}.")
+    if yerr is not None and 0 < sum(entry is None for entry in yerr) < len(y):
+        raise InputError("yerr must give errors for every column of y, or for none.")
     lists = [value or [None] * len(y) for value in options.values()]
     return [_band(*entries) for entries in zip(y, *lists, strict=True)]
 
@@ -158,14 +167,7 @@ def _y_options(
     selection: Selection, bands: list[_Band], ignored: Collection[int], is_catalogue: bool
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The arguments of `Data` that describe y, and the side of each limit."""
-    columns = [
-        with_limits(selection, selection.table.find(band.y), band.limits, ignored) for band in bands
-    ]
-    columns = [
-        with_error_unit(selection, column, band.yerr)
-        for column, band in zip(columns, bands, strict=True)
-    ]
-    columns = in_one_unit(columns)
+    columns = in_one_unit([band.read(selection, ignored) for band in bands])
 
     def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
         return np.stack(arrays, axis=1) if is_catalogue else arrays[0]
@@ -176,13 +178,10 @@ def _y_options(
         "y_label": "y" if is_catalogue else columns[0].label,
         "y_unit": _text(columns[0].unit),
     }
-    if any(band.yerr is not None for band in bands):
-        errors = [
-            errors_of(selection, band.yerr, "yerr", column, band.y)
-            for column, band in zip(columns, bands, strict=True)
-        ]
-        minus, plus = (joined([pair[side] for pair in errors]) for side in (0, -1))
-        options["yerr"] = (minus, plus) if any(len(pair) == 2 for pair in errors) else minus
+    if any(column.errors for column in columns):
+        minus, plus = (joined([column.errors[side] for column in columns]) for side in (0, -1))
+        is_split = any(len(column.errors) == 2 for column in columns)
+        options["yerr"] = (minus, plus) if is_split else minus
     if sides.any():
         options |= {"upper": sides == UPPER, "lower": sides == LOWER}
     return options, sides
@@ -209,12 +208,12 @@ def _x_options(
             "x_label": "x" if bands else ", ".join(column.label for column in columns),
             "x_unit": _text(columns[0].unit) if bands else None,
         }
-    column = with_error_unit(selection, columns[0], xerr)
     if isinstance(xerr, list | tuple):
         raise InputError("xerr must be one column: x errors are symmetric.")
+    column = with_errors(selection, columns[0], xerr, "xerr")
     return {
         "x": column.values,
-        "xerr": None if xerr is None else errors_of(selection, xerr, "xerr", column, names[0])[0],
+        "xerr": column.errors[0] if column.errors else None,
         "x_label": column.label,
         "x_unit": _text(column.unit),
     }

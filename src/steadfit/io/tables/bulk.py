@@ -1,97 +1,127 @@
-"""Large text tables, by pandas."""
+"""The columns of a large text table, which Arrow holds.
 
-import warnings
-from collections.abc import Iterator
+Only what is asked for as numbers is converted, so no identifier is rounded or loses a zero.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from steadfit.io.tables.blocks import as_text, in_threads, read_blocks
+from steadfit.io.tables.cells import MISSING, TEXT, to_number
 from steadfit.io.tables.layout import Layout
-from steadfit.io.tables.source import HEAD_BYTES, Source
+from steadfit.io.tables.source import Source
+from steadfit.io.tables.table import Parsed
+
+TRIAL_CELLS = 100
+_SWAP_MARKS = bytes.maketrans(b",.", b".,")
 
 
-def read_in_bulk(source: Source, layout: Layout, preamble: list[str], decimal: str) -> Any:
-    """A frame of all the rows, or None if some are ragged, empty, commented out or span lines."""
-    import pandas as pd
+class BulkRows:
+    """Reads the `expected` columns at once, and all as text if that ever proves too little.
 
-    if any(line.count('"') % 2 for line in preamble):
-        return None  # pandas would follow the open quote past the header
-    # Before 3.1, pandas rounds correctly only on request.
-    exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
+    It has no rows if the file has one that is ragged or spans lines.
+    """
+
+    def __init__(
+        self, source: Source, layout: Layout, expected: Collection[int], decimal: str
+    ) -> None:
+        self._source, self._layout, self._decimal = source, layout, decimal
+        types = {str(at): _type_of(at, layout.sample, decimal) for at in expected}
+        self._blocks = read_blocks(source, layout, types, decimal)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._blocks))
+
+    def last(self) -> Iterator[str]:
+        cells = (self._chunks(at)[-1][-1].as_py() for at in range(len(self._layout.names)))
+        return ("" if cell is None else str(cell) for cell in cells)
+
+    def cells(self, at: int) -> np.ndarray:
+        """Integers, if they stand for the text without loss. Otherwise the text."""
+        if any(chunk.type != pa.string() for chunk in self._chunks(at)):
+            self._read_all()
+        text = pa.chunked_array(self._chunks(at))
+        integers = None if text.null_count else _cast(text, pa.int64())
+        if integers is not None and not _has_leading_zero(text):
+            return integers
+        return np.strings.strip(text.fill_null("").to_numpy().astype(TEXT))
+
+    def numbers(self, at: int, markers: Sequence[str]) -> Parsed | None:
+        """A column's numbers and limit signs, or None if some cell needs a closer look."""
+        convert = partial(_numbers, markers=markers, decimal=self._decimal)
+        parts = list(in_threads(convert, self._chunks(at)))
+        if None in parts:
+            return None
+        values, signs = map(np.concatenate, zip(*parts, strict=True))
+        return values, signs
+
+    def _chunks(self, at: int) -> list[pa.Array]:
+        if str(at) not in self._blocks[0].column_names:
+            self._read_all()
+        return [chunk for block in self._blocks for chunk in block[str(at)].chunks]
+
+    def _read_all(self) -> None:
+        types = as_text(range(len(self._layout.names)))
+        self._blocks = read_blocks(self._source, self._layout, types, self._decimal)
+
+
+def _type_of(at: int, sample: list[list[str]], decimal: str) -> pa.DataType:
+    """A column that starts with fractions is converted as it is read, which is quickest."""
+    cells = [row[at] for row in sample if at < len(row) and row[at]]
+    kinds = {type(to_number(cell, decimal)) for cell in cells if cell.lower() != "nan"}
+    return pa.float64() if float in kinds and kinds <= {int, float} else pa.string()
+
+
+def _numbers(cells: pa.Array, markers: Sequence[str], decimal: str) -> Parsed | None:
+    if cells.type != pa.string():
+        return cells.to_numpy(zero_copy_only=False), np.zeros(len(cells), np.int8)
+    for digits, signs in _readings(cells, markers):
+        values = _cast(digits if decimal == "." else _with_marks_swapped(digits), pa.float64())
+        if values is not None:
+            return values, signs
+    return None
+
+
+def _readings(text: pa.Array, markers: Sequence[str]) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    """The digits and limit signs of the cells, cleaned further each time. Most need nothing."""
+    signs = np.zeros(len(text), np.int8)
+    yield text, signs
+    text = pc.ascii_trim_whitespace(text)
+    yield text, signs
+    signs = _mask(pc.starts_with(text, ">")).astype(np.int8) - _mask(pc.starts_with(text, "<"))
+    digits = pc.ascii_ltrim(text, "<>")
+    yield digits, signs
+    missing = pc.or_(
+        pc.is_in(pc.ascii_lower(text), pa.array(MISSING)),
+        pc.is_in(text, pa.array(markers, pa.string())),
+    )
+    yield pc.if_else(missing, None, digits), np.where(_mask(missing), 0, signs)
+
+
+def _cast(text: Any, kind: pa.DataType) -> np.ndarray | None:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-            frame = pd.read_csv(
-                source.path_or_buffer(),
-                sep=r"\s+" if layout.delimiter == " " else layout.delimiter,
-                header=None,
-                skiprows=layout.start,
-                skipinitialspace=True,
-                decimal=decimal,
-                keep_default_na=False,
-                na_values=["", "nan", "NaN", "NA"],
-                encoding=source.encoding,
-                compression=None,
-                **({} if exact else {"float_precision": "round_trip"}),
-            )
-    except ValueError:
+        text[:TRIAL_CELLS].cast(kind)  # Arrow words an error for every bad cell, which is slow
+        return text.cast(kind).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
         return None
-    return frame if _is_regular(frame, source, layout, preamble) else None
 
 
-def signed_numbers(column: Any) -> tuple[np.ndarray, np.ndarray] | None:
-    """The numbers and limit signs of a text column, if Arrow holds it and finds nothing else."""
-    if getattr(column.dtype, "storage", None) != "pyarrow":
-        return None
-    try:
-        numbers = column.str.lstrip("<>").astype("double[pyarrow]")
-    except ValueError:
-        return None
-    upper, lower = (column.str.startswith(sign, na=False).to_numpy(np.int8) for sign in "<>")
-    return numbers.to_numpy(np.float64, na_value=np.nan), lower - upper
+def _mask(condition: Any) -> np.ndarray:
+    return condition.fill_null(False).to_numpy(zero_copy_only=False)
 
 
-def _is_regular(frame: Any, source: Source, layout: Layout, preamble: list[str]) -> bool:
-    """Pandas refuses a long row, but pads a short one and takes a comment for text."""
-    rows, width = frame.shape
-    if width != len(layout.names):
-        return False
-    texts = {at: column for at, column in frame.items() if column.dtype.kind not in "fiub"}
-    # A comment, or a cell that spans lines, needs one of these marks, which are quick to find.
-    blocks = _blocks(source) if texts else ()
-    present = {mark for block in blocks for mark in '#`\t"' if mark.encode() in block}
-    for at, column in texts.items() if present - {'"'} else ():
-        if (at == 0 or layout.delimiter == " ") and _has_comment(column.astype(str).str):
-            return False
-    quoted = texts.values() if '"' in present else ()
-    if any(column.astype(str).str.contains("\n", regex=False).any() for column in quoted):
-        return False
-    if not frame[width - 1].hasnans:
-        return True
-    if frame[0].hasnans and frame.isna().all(axis=1).any():
-        return False
-    marks = sum(_count_marks(block, layout.delimiter) for block in _blocks(source))
-    marks -= _count_marks("\n".join(preamble).encode(), layout.delimiter)
-    return marks == rows * (width if layout.delimiter == " " else width - 1)
+def _has_leading_zero(text: pa.ChunkedArray) -> bool:
+    padded = pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1))
+    return bool(pc.any(padded).as_py())
 
 
-def _has_comment(text: Any) -> bool:
-    return bool(text.startswith(("#", "`", "\t")).any())
-
-
-def _blocks(source: Source) -> Iterator[bytes]:
-    """Whole lines, in blocks that are small enough to stay in the cache."""
-    with source.open() as file:
-        while block := file.read(HEAD_BYTES // 8):
-            yield block + file.readline()
-
-
-def _count_marks(lines: bytes, delimiter: str) -> int:
-    """The delimiters outside quotes or, where blanks separate cells, the words."""
-    codes = np.frombuffer(lines, np.uint8)
-    marks = codes <= ord(" ") if delimiter == " " else codes == ord(delimiter)
-    if b'"' in lines:
-        marks &= ~np.logical_xor.accumulate(codes == ord('"'))
-    if delimiter == " ":
-        marks = np.concatenate([[True], marks])[:-1] > marks
-    return int(np.count_nonzero(marks))
+def _with_marks_swapped(text: pa.Array) -> pa.Array:
+    """Decimal commas become points, and points become commas, which no number has."""
+    nulls, offsets, characters = text.buffers()
+    swapped = pa.py_buffer(characters.to_pybytes().translate(_SWAP_MARKS))
+    return pa.Array.from_buffers(text.type, len(text), [nulls, offsets, swapped], -1, text.offset)

@@ -69,6 +69,17 @@ def to_numbers(text: np.ndarray, decimal: str, stated: bool) -> tuple[np.ndarray
     return _from_plain(np.array(plain, dtype=TEXT))
 
 
+def to_number(cell: str, decimal: str) -> int | float | None:
+    """None unless the cell is a number, and no limit. An integer stays one: as floats,
+    neighbouring source numbers of Gaia's are equal.
+    """
+    try:
+        plain = _to_plain(cell, 0, decimal, stated=False)
+        return int(plain) if plain.lstrip("+-").isdigit() else float(plain)
+    except ValueError:
+        return None
+
+
 def _from_plain(text: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     signs = np.strings.startswith(text, ">").astype(np.int8) - np.strings.startswith(text, "<")
     bare = np.strings.lstrip(text, "<>")

@@ -2,19 +2,19 @@
 
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from steadfit.errors import InputError
-from steadfit.io.tables.cells import TEXT, CellError, is_missing, is_number, tidy, to_numbers
+from steadfit.io.tables.cells import TEXT, is_missing, to_number
 
 _CONDITION = re.compile(r"(?s)(?P<column>.+?)(?:(?P<relation>[!=<>]=|[=<>])(?P<values>.*))?")
-_INTEGER = re.compile(r"[-+]?\d{1,30}")
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _TRUE, _FALSE = {"true", "t", "yes", "y"}, {"false", "f", "no", "n"}
+_KINDS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -25,42 +25,59 @@ class Condition:
     relation: str | None = None
     values: tuple[str, ...] = ()
 
+    @property
+    def is_ordering(self) -> bool:
+        return self.relation in _ORDERINGS
+
     def holds(self, cells: np.ndarray, decimal: str) -> np.ndarray:
+        """For an ordering, the cells must be numbers."""
         if self.relation is None:
             return self._truth(cells)
-        if self.relation in _ORDERINGS:
-            numbers = cells if cells.dtype != TEXT else to_numbers(cells, decimal, False)[0]
-            return _ORDERINGS[self.relation](numbers, float(tidy(self.values[0])))
-        equal = np.logical_or.reduce([self._equal(cells, value, decimal) for value in self.values])
+        if self.is_ordering:
+            bound: Any = to_number(self.values[0], ".")
+            return _ORDERINGS[self.relation](cells, bound)
+        equal = self._among_text(cells, decimal) if cells.dtype == TEXT else self._among(cells)
         return ~equal if self.relation == "!=" else equal
 
     def _truth(self, cells: np.ndarray) -> np.ndarray:
         if cells.dtype == bool:
             return cells
-        kinds = np.unique(cells).astype(TEXT).tolist()
-        if any(kind.lower() not in _TRUE | _FALSE and not is_missing(kind) for kind in kinds):
-            listed = [kind.removesuffix(".0") for kind in kinds if kind][:8]
+        kinds = sorted(kinds_in(cells))
+        if any(kind.lower() not in _TRUE | _FALSE for kind in kinds):
+            listed = [kind.removesuffix(".0") for kind in kinds[:_KINDS_SHOWN]]
             raise InputError(
                 f"Column {self.column!r} holds {', '.join(listed)}, not true and false. Say which "
                 f"value is meant, as in '{self.column}=VALUE'."
             )
-        return is_one_of(cells.astype(TEXT), [kind for kind in kinds if kind.lower() in _TRUE])
+        return is_one_of(cells, [kind for kind in kinds if kind.lower() in _TRUE])
 
-    def _equal(self, cells: np.ndarray, value: str, decimal: str) -> np.ndarray:
-        if cells.dtype == bool and value.lower() in _TRUE | _FALSE:
-            return cells == (value.lower() in _TRUE)
-        if cells.dtype != TEXT:
-            if is_missing(value):
-                return np.isnan(cells)
-            if not is_number(value):
-                if np.isnan(cells).all():  # an empty column of text
-                    return np.zeros(len(cells), bool)
+    def _among(self, numbers: np.ndarray) -> np.ndarray:
+        equal = np.zeros(len(numbers), bool)
+        wanted: list[float] = []
+        for value in self.values:
+            if numbers.dtype == bool and value.lower() in _TRUE | _FALSE:
+                wanted.append(value.lower() in _TRUE)
+            elif (number := to_number(value, ".")) is not None:
+                wanted.append(number)
+            elif is_missing(value):
+                equal |= np.isnan(numbers)
+            elif not np.isnan(numbers).all():  # which would be an empty column of text
                 raise InputError(f"Column {self.column!r} holds numbers, so it is never {value!r}.")
-            return cells == _exact(value)
+        if numbers.dtype.kind == "f":  # as a float32, 0.1 is another number
+            return equal | np.isin(numbers, np.array(wanted, numbers.dtype))
+        return equal | np.isin(numbers, [int(number) for number in wanted if number % 1 == 0])
+
+    def _among_text(self, cells: np.ndarray, decimal: str) -> np.ndarray:
         kinds = set(cells.tolist())
-        same = [kind for kind in kinds if _means_the_same(kind, value, decimal)]
+        same = kinds & set(self.values)
         # Case can tell two flags apart, so it is ignored only where nothing matches exactly.
-        return is_one_of(cells, same or [kind for kind in kinds if kind.lower() == value.lower()])
+        if unmatched := {value.lower() for value in set(self.values) - same}:
+            same |= {kind for kind in kinds if kind.lower() in unmatched}
+        if numbers := {to_number(value, ".") for value in self.values} - {None}:
+            same |= {kind for kind in kinds if to_number(kind, decimal) in numbers}
+        if "" in self.values:
+            same |= set(filter(is_missing, kinds))
+        return is_one_of(cells, same)
 
 
 def parse_conditions(spec: Any, argument: str) -> list[Condition]:
@@ -88,37 +105,17 @@ def _parse(text: str, argument: str) -> Condition:
     if match["relation"] is None:
         return Condition(match["column"])
     values = tuple(value.strip().strip("'\"") for value in match["values"].split(","))
-    if match["relation"] in _ORDERINGS and not (len(values) == 1 and _is_plain(values[0])):
+    if match["relation"] in _ORDERINGS and (len(values) > 1 or to_number(values[0], ".") is None):
         raise InputError(f"{argument}: {text!r} must compare the column with one number.")
     return Condition(match["column"].strip(), match["relation"], values)
 
 
-def _is_plain(value: str) -> bool:
-    try:
-        float(tidy(value))
-    except ValueError:
-        return False
-    return True
+def kinds_in(cells: np.ndarray) -> set[str]:
+    """The distinct cells of a column as text, less the missing ones."""
+    distinct = cells if cells.dtype == TEXT else np.unique(cells).astype(TEXT)
+    return {kind for kind in set(distinct.tolist()) if not is_missing(kind)}
 
 
-def _means_the_same(cell: str, value: str, decimal: str) -> bool:
-    if cell == value or (not value and is_missing(cell)):
-        return True
-    if not (_is_plain(value) and is_number(cell)):
-        return False
-    try:
-        number, sign = to_numbers(np.array([cell], dtype=TEXT), decimal, False)
-    except CellError:
-        return False
-    if _INTEGER.fullmatch(tidy(cell)):
-        return _exact(cell) == _exact(value)
-    return bool(number[0] == float(tidy(value)) and not sign[0])
-
-
-def _exact(value: str) -> int | float:
-    """An integer stays one: as floats, neighbouring source numbers of Gaia's are equal."""
-    return int(tidy(value)) if _INTEGER.fullmatch(tidy(value)) else float(tidy(value))
-
-
-def is_one_of(cells: np.ndarray, kinds: list[str]) -> np.ndarray:
-    return np.logical_or.reduce([np.zeros(len(cells), bool), *(cells == kind for kind in kinds)])
+def is_one_of(cells: np.ndarray, kinds: Iterable[Any]) -> np.ndarray:
+    """By a set, since NumPy compares text with one kind after another."""
+    return np.fromiter(map(set(kinds).__contains__, cells.tolist()), bool, len(cells))

@@ -1,7 +1,6 @@
 """A covariance matrix that is kept beside a table, with a row and a column for each of its rows."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from steadfit.errors import InputError
 from steadfit.io.arrays import is_array_file, open_arrays
 from steadfit.io.tables.names import parse_unit
 from steadfit.io.tables.selection import Selection
+from steadfit.io.tables.source import Source
 
 
 def covariance_options(
@@ -61,11 +61,12 @@ def _load(path: str | os.PathLike[str]) -> np.ndarray:
             if len(arrays) != 1:
                 raise InputError(f"{path} must hold one array, not {len(arrays)}.")
             return np.array(next(iter(arrays.values()))[...])
+    with Source(path, None).open_text() as file:
+        text = file.read()
+    # Between semicolons or tabs, a comma is a decimal point. A lost cell shows in the shape.
+    comma = "." if ";" in text or "\t" in text else " "
+    lines = text.translate(str.maketrans({",": comma, ";": " ", '"': " "})).splitlines()
     try:
-        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
-        # Between semicolons or tabs, a comma is a decimal point. A lost cell shows in the shape.
-        comma = "." if ";" in text or "\t" in text else " "
-        lines = text.translate(str.maketrans({",": comma, ";": " ", '"': " "})).splitlines()
         return np.loadtxt(lines)
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         raise InputError(f"Cannot read {path} as a matrix of numbers: {error}") from error

@@ -1,69 +1,89 @@
 """Text tables: CSV, TSV, whitespace and VizieR's downloads.
 
-The csv module defines what a file means, and reads small ones without waiting for pandas to be
-imported. Pandas reads large ones, unless they have something that it would take differently.
+The csv module defines what a file means, and reads small ones. Arrow reads large ones, unless a
+row is ragged or spans lines.
 """
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from steadfit.errors import InputError
-from steadfit.io.tables.bulk import read_in_bulk, signed_numbers
 from steadfit.io.tables.cells import TEXT, shows_decimal_comma
-from steadfit.io.tables.layout import Layout, find_layout, split_rows
-from steadfit.io.tables.memory import plain_cells
-from steadfit.io.tables.names import parse_unit, unit_in_name
+from steadfit.io.tables.layout import SAMPLE_LINES, Layout, find_layout, split_rows
+from steadfit.io.tables.names import matches, parse_unit, unit_in_name
 from steadfit.io.tables.source import Source
-from steadfit.io.tables.table import MAX_COLUMNS, Table, find_column
+from steadfit.io.tables.table import MAX_COLUMNS, Parsed, Table, find_column
 
 BULK_BYTES = 2**21
+BANNER_LINES = 5  # in which a download names its archive
 _SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average|median):?")
 
 
+class _Rows(Protocol):
+    def __len__(self) -> int: ...
+    def last(self) -> Iterable[str]: ...
+    def cells(self, at: int) -> np.ndarray: ...
+    def numbers(self, at: int, markers: Sequence[str]) -> Parsed | None: ...
+
+
+class _ListedRows(list[list[str]]):
+    def last(self) -> list[str]:
+        return self[-1]
+
+    def cells(self, at: int) -> np.ndarray:
+        return np.array([row[at].strip() for row in self], dtype=TEXT)
+
+    def numbers(self, at: int, markers: Sequence[str]) -> None:
+        """There is no quicker way than through the cells."""
+
+
 def read_delimited(
-    source: Source, head: list[str], wanted: Sequence[str], decimal: str | None
+    source: Source,
+    head: list[str],
+    wanted: Sequence[str],
+    consulted: Sequence[str],
+    decimal: str | None,
 ) -> Table:
-    if any(line.count(mark) >= MAX_COLUMNS for line in head[:200] for mark in ",;|\t"):
+    if any(line.count(mark) >= MAX_COLUMNS for line in head[:SAMPLE_LINES] for mark in ",;|\t"):
         raise InputError(f"{source.name} has more than {MAX_COLUMNS:,} columns, the limit.")
     layout = find_layout(head, wanted, source.name)
     used = [find_column(name, layout.names, source.name) for name in wanted]
     if decimal is None:
         sample = (row[at] for row in layout.sample for at in used if at < len(row))
         decimal = "," if shows_decimal_comma(sample) else "."
-    frame = None
-    if source.size > BULK_BYTES:
-        frame = read_in_bulk(source, layout, head[: layout.start], decimal)
-    rows = [cells for _, cells in _rows(source, layout)] if frame is None else frame
-    if not len(rows):
+    # The first column shows a row of totals.
+    expected = {0, *used, *(at for name in consulted for at in matches(name, layout.names))}
+    rows = _all_rows(source, layout, expected, decimal)
+    if not rows:
         raise InputError(f"{source.name} has a header but no rows of data.")
-
-    def cells(at: int) -> np.ndarray:
-        if frame is not None:
-            return plain_cells(frame[at])
-        return np.array([row[at].strip() for row in rows], dtype=TEXT)
-
-    def place(row: int) -> str:
-        return f"line {next(islice(_rows(source, layout), row, None))[0]}"
-
-    from_vizier = any("VizieR" in line for line in head[:5])
+    from_vizier = any("VizieR" in line for line in head[:BANNER_LINES])
     table = Table(
-        source.name,
-        layout.names,
-        len(rows),
-        cells,
-        lambda at: _unit(layout, at, from_vizier),
-        place,
-        decimal,
-        layout.sample[0],
-        lambda at: None if frame is None or decimal != "." else signed_numbers(frame[at]),
+        title=source.name,
+        names=layout.names,
+        rows=len(rows),
+        cells=rows.cells,
+        unit=lambda at: _unit(layout, at, from_vizier),
+        place=lambda row: f"line {next(islice(_rows(source, layout), row, None))[0]}",
+        decimal=decimal,
+        first_row=layout.sample[0],
+        parsed=rows.numbers,
     )
-    _refuse_summary_row(table, rows[-1] if frame is None else frame.iloc[-1])
+    _refuse_summary_row(table, rows.last())
     return table
+
+
+def _all_rows(source: Source, layout: Layout, expected: Collection[int], decimal: str) -> _Rows:
+    if source.size > BULK_BYTES:
+        from steadfit.io.tables.bulk import BulkRows
+
+        if rows := BulkRows(source, layout, expected, decimal):
+            return rows
+    return _ListedRows(cells for _, cells in _rows(source, layout))
 
 
 def _rows(source: Source, layout: Layout) -> Iterator[tuple[int, list[str]]]:
@@ -115,8 +135,8 @@ def _refuse_open_quote(cells: list[str], layout: Layout, place: str) -> None:
             raise InputError(f"{place} opens a quotation mark that takes in the rows below it.")
 
 
-def _refuse_summary_row(table: Table, last: Sequence[Any]) -> None:
-    first = str(next((cell for cell in last if str(cell).strip() not in ("", "nan")), "")).strip()
+def _refuse_summary_row(table: Table, last: Iterable[str]) -> None:
+    first = next(filter(None, map(str.strip, last)), "")
     if _SUMMARY.fullmatch(first):
         raise InputError(
             f"{table.title}, {table.place(table.rows - 1)} starts with {first!r}, so it seems to "

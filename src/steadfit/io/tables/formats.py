@@ -6,18 +6,21 @@ import re
 import warnings
 from collections.abc import Sequence
 from fnmatch import fnmatch
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from steadfit.errors import InputError
 from steadfit.io.tables.cells import is_number
 from steadfit.io.tables.delimited import read_delimited
+from steadfit.io.tables.layout import SAMPLE_LINES
 from steadfit.io.tables.memory import from_memory
 from steadfit.io.tables.source import Source
 from steadfit.io.tables.table import Table
 
 _DESCRIPTION = re.compile(r"(?im)^Byte-by-byte Description of file:(.*)$")
 _SEXTRACTOR = re.compile(r"# {3}1 [A-Z][A-Z0-9_]*( .*)?\n+# +\d+ [A-Z]")
+_IPAC_HEADER_LINES = 4  # at most, between bars; its rows have none
 _NOT_READ = {
     b"PK\x03\x04": "a spreadsheet or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -32,13 +35,18 @@ _NOT_READ = {
 def open_table(
     origin: Any,
     wanted: Sequence[str],
+    consulted: Sequence[str],
     *,
     decimal: str | None,
     encoding: str | None,
     hdu: int | str | None,
     readme: str | os.PathLike[str] | None,
 ) -> Table:
-    """The table in a file, or one that is already in memory."""
+    """The table in a file, or one that is already in memory.
+
+    The `wanted` columns must be there, and identify the header. Those in `consulted` may be there,
+    and are read in the same pass.
+    """
     if not isinstance(origin, str | os.PathLike):
         return from_memory(origin, "the table", decimal)
     source = Source(origin, encoding)
@@ -50,14 +58,14 @@ def open_table(
     if hdu is not None and kind != "votable":
         raise InputError(f"hdu picks a table of a FITS file or VOTable; {source.name} is neither.")
     if kind is None:
-        return read_delimited(source, head, wanted, decimal)
+        return read_delimited(source, head, wanted, consulted, decimal)
     return from_memory(_by_astropy(source, kind, hdu, description), source.name, decimal)
 
 
 def _text_head(source: Source) -> list[str]:
     kind = next((kind for at, kind in _NOT_READ.items() if source.signature.startswith(at)), None)
     head = [] if kind else source.head()
-    if kind or any("\0" in line for line in head[:200]):
+    if kind or any("\0" in line for line in head[:SAMPLE_LINES]):
         raise InputError(
             f"{source.name} is {kind or 'not text, or its encoding is unknown'}. Save it as CSV, "
             "or load it with pandas or astropy and pass the table to steadfit.read."
@@ -66,18 +74,18 @@ def _text_head(source: Source) -> list[str]:
 
 
 def _kind_of_text(head: list[str]) -> str | None:
-    text = "\n".join(head[:2000]).lstrip()
+    text = "\n".join(head).lstrip()
     if text.startswith("# %ECSV"):
         return "ecsv"
     if text.startswith("<") and "<VOTABLE" in text:
         return "votable"
     if _DESCRIPTION.search(text):
         return "mrt"
-    first_row = next((line for line in head[:2000] if line.strip() and line[0] != "#"), "")
+    first_row = next((line for line in head if line.strip() and line[0] != "#"), "")
     if _SEXTRACTOR.match(text) and all(map(is_number, first_row.split())):
         return "sextractor"
-    # IPAC has up to four lines between bars, and then rows without any.
-    body = [line.strip() for line in head[:2000] if line.strip() and not line.startswith("\\")][:5]
+    filled = (line.strip() for line in head if line.strip() and not line.startswith("\\"))
+    body = list(islice(filled, _IPAC_HEADER_LINES + 1))
     if body and body[0].startswith("|") and body[0].endswith("|") and "|" not in body[-1]:
         return "ipac"
     return None

@@ -17,8 +17,9 @@ DELIMITERS = ("\t", ";", "|", ",", " ")
 SAMPLE_LINES = 150
 
 # "#N/A" and its kin are a spreadsheet's cells, and the rows that start with them are data.
-# "+---+" is the frame that TOPCAT and database shells draw round a table.
-_COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]{3,5}[!?])|```|\+[-=+]{2,}\+\s*$)")
+COMMENT_MARK = r"#(?!N/A|[A-Z/0]{3,5}[!?])"
+# "+---+" is the frame that TOPCAT and database shells draw round a table, and ``` Markdown's.
+_COMMENT = re.compile(rf"\s*({COMMENT_MARK}|(```\w*|\+[-=+]{{2,}}\+) *$)")
 _RULE = re.compile(r":?[-=]+:?")
 _QUOTED_WORD = re.compile(r'"([^"]*)"|(\S+)')
 
@@ -55,7 +56,7 @@ def _words(line: str) -> list[str]:
         return line.split()
     words = []
     for quoted, bare in _QUOTED_WORD.findall(line):
-        if is_comment(bare):
+        if re.match(COMMENT_MARK, bare):
             break
         words.append(bare or quoted)
     return words

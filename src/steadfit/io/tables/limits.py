@@ -3,13 +3,14 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 
 import numpy as np
 
 from steadfit.data.units import scale_between
 from steadfit.errors import InputError
 from steadfit.io.tables.cells import LOWER, SIGNS, TEXT, UPPER, is_missing
-from steadfit.io.tables.conditions import Condition, is_one_of
+from steadfit.io.tables.conditions import Condition, is_one_of, kinds_in
 from steadfit.io.tables.names import loose, split_name
 from steadfit.io.tables.selection import Numbers, Selection
 
@@ -19,6 +20,7 @@ _FLAG_WORD = re.compile(r"(is_?)?(upper|lower|(non|un|not)_?det(ect(ed|ion))?)(_
 _DETECTION_WORD = re.compile(r"(is_?det|(is_?)?detect(ed|ion))(_?flag)?")
 _YES = re.compile(r"(?i)1([.,]0*)?|true|t|yes|y")
 _NO_LIMIT = re.compile(r"(?i)[-+]?0([.,]0*)?|=|false|f|no|n")
+_LONGEST_SIGN = 3  # or mark of a missing one, such as "---"
 
 
 @dataclass(frozen=True)
@@ -81,22 +83,15 @@ def _cds_signs(selection: Selection, at: int, ignored: Collection[int]) -> int |
     for other, text in sorted(others, key=lambda pair: pair[1] != f"l_{name}"):
         if other in ignored or loose(text) != loose(f"l_{name}"):
             continue
-        if text == f"l_{name}" or _kinds(selection, other) & set(SIGNS):
+        if text == f"l_{name}" or kinds_in(selection.cells(other)) & set(SIGNS):
             return other
     return None
-
-
-def _kinds(selection: Selection, at: int) -> set[str]:
-    """The distinct cells of a column, less the missing ones."""
-    cells = selection.cells(at)
-    distinct = cells if cells.dtype == TEXT else np.unique(cells).astype(TEXT)
-    return {kind for kind in set(distinct.tolist()) if not is_missing(kind)}
 
 
 def _signs_in(selection: Selection, at: int, strict: bool) -> np.ndarray:
     cells = selection.cells(at).astype(TEXT)
     signs = np.zeros(len(cells), np.int8)
-    for kind in sorted(_kinds(selection, at) - {"="}):
+    for kind in sorted(kinds_in(cells) - {"="}):
         if kind in SIGNS:
             signs[cells == kind] = SIGNS[kind]
         elif strict:
@@ -157,7 +152,7 @@ def _says_not_detected(selection: Selection, other: int, at: int) -> bool:
     words = _words_of(selection.table.names[other], selection.table.names[at])
     for name, denial in ((_FLAG_WORD, _YES), (_DETECTION_WORD, _NO_LIMIT)):
         if any(map(name.fullmatch, words)):
-            kinds = _kinds(selection, other)
+            kinds = kinds_in(selection.cells(other))
             is_flag = all(_YES.fullmatch(kind) or _NO_LIMIT.fullmatch(kind) for kind in kinds)
             return is_flag and any(map(denial.fullmatch, kinds))
     return False
@@ -168,8 +163,7 @@ def _marks(selection: Selection, at: int) -> np.ndarray:
     cells = selection.cells(at)
     if cells.dtype != TEXT:
         return np.isfinite(cells) & (cells != 0)
-    blank = [kind for kind in set(cells.tolist()) if is_missing(kind) or _NO_LIMIT.fullmatch(kind)]
-    return ~is_one_of(cells, blank)
+    return is_one_of(cells, filterfalse(_NO_LIMIT.fullmatch, kinds_in(cells)))
 
 
 def _refuse_unexplained(
@@ -218,7 +212,7 @@ def _holds_only_signs(selection: Selection, at: int) -> bool:
         cells = selection.cells(at)
     except InputError:  # a column of arrays or times
         return False
-    if cells.dtype != TEXT or (np.strings.str_len(cells) > 3).any():
+    if cells.dtype != TEXT or (np.strings.str_len(cells) > _LONGEST_SIGN).any():
         return False
-    kinds = _kinds(selection, at) - {"="}
+    kinds = kinds_in(cells) - {"="}
     return bool(kinds) and kinds <= set(SIGNS)

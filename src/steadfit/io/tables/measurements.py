@@ -1,4 +1,4 @@
-"""Columns of errors, brought to the unit of the values that they belong to."""
+"""Columns of values with their errors, brought to one unit."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,47 +13,49 @@ _SIGNED = "is a limit, not an error. Name a column of limits as upper_values or 
 
 
 def in_one_unit(columns: list[Numbers]) -> list[Numbers]:
-    """All the columns in the unit of the first."""
+    """All the columns, and their errors, in the unit of the first."""
     first, *rest = columns
-    scales = [scale_between(other.unit, first.unit, other.label, first.label) for other in rest]
-    return [first] + [
-        replace(other, values=other.values * scale, unit=first.unit)
-        for other, scale in zip(rest, scales, strict=True)
-    ]
+    return [first, *(_in_unit_of(first, other) for other in rest)]
 
 
-def with_error_unit(selection: Selection, column: Numbers, spec: Any) -> Numbers:
-    """A column without a unit takes that of its errors: "V" beside "error (mag)"."""
-    name = spec[0] if isinstance(spec, list | tuple) and spec else spec
-    if column.unit is not None or not isinstance(name, str):
+def _in_unit_of(first: Numbers, other: Numbers) -> Numbers:
+    scale = scale_between(other.unit, first.unit, other.label, first.label)
+    errors = tuple(side * abs(scale) for side in other.errors)
+    return replace(other, values=other.values * scale, errors=errors, unit=first.unit)
+
+
+def with_errors(selection: Selection, column: Numbers, spec: Any, argument: str) -> Numbers:
+    """The column with the errors that `spec` names: none, one side, or the minus and plus sides."""
+    if spec is None:
         return column
-    unit = selection.unit(selection.table.find(name))
-    return column if _is_percent(unit) else replace(column, unit=unit)
-
-
-def errors_of(
-    selection: Selection, spec: Any, argument: str, column: Numbers, source: str
-) -> list[np.ndarray]:
-    """One array of errors, or the minus and plus sides, for the column called `source`."""
-    if not isinstance(spec, list | tuple):
-        return [_side(selection, spec, argument, column, source, is_minus=False)]
-    if len(spec) != 2:
+    is_pair = isinstance(spec, list | tuple)
+    if is_pair and len(spec) != 2:
         raise InputError(f"{argument} must be one column, or a pair (minus, plus).")
-    return [
-        _side(selection, side, argument, column, source, is_minus=not at)
-        for at, side in enumerate(spec)
-    ]
+    sides = spec if is_pair else [spec]
+    if column.unit is None and isinstance(sides[0], str):
+        # A column without a unit takes that of its errors: "V" beside "error (mag)".
+        unit = selection.unit(selection.table.find(sides[0]))
+        column = column if _is_percent(unit) else replace(column, unit=unit)
+    errors = tuple(
+        _from_column(selection, side, argument, column, is_minus=is_pair and at == 0)
+        if isinstance(side, str)
+        else _from_number(side, argument, column)
+        for at, side in enumerate(sides)
+    )
+    return replace(column, errors=errors)
 
 
-def _side(
-    selection: Selection, spec: Any, argument: str, column: Numbers, source: str, is_minus: bool
+def _from_number(number: Any, argument: str, column: Numbers) -> np.ndarray:
+    if np.ndim(number):
+        raise InputError(f"{argument} must be a column's name or one number.")
+    error = error_in_unit(number, argument, column.unit, column.label, None).item()
+    return np.full(len(column.values), error)
+
+
+def _from_column(
+    selection: Selection, name: str, argument: str, column: Numbers, is_minus: bool
 ) -> np.ndarray:
-    if not isinstance(spec, str):
-        if np.ndim(spec):
-            raise InputError(f"{argument} must be a column's name or one number.")
-        error = error_in_unit(spec, argument, column.unit, column.label, None).item()
-        return np.full(len(selection), error)
-    at = selection.table.find(spec)
+    at = selection.table.find(name)
     errors = selection.unsigned(at, _SIGNED)
     values = errors.values
     if is_minus and not (values > 0).any():  # archives write the lower error as a negative number
@@ -61,10 +63,7 @@ def _side(
     if _is_percent(errors.unit) and not _is_percent(column.unit):
         values = values * np.abs(column.values) / 100
     elif errors.unit is not None:
-        # In a catalogue, the column may have changed its unit to match the first band's.
-        values = values * error_scale(errors.unit, column.unit, repr(spec), repr(source))
-    elif (original := selection.unit(selection.table.find(source))) is not None:
-        values = values * error_scale(original, column.unit, repr(spec), repr(source))
+        values = values * error_scale(errors.unit, column.unit, repr(name), repr(column.label))
     _refuse_impossible(selection, at, values, column, zero_allowed=argument == "xerr")
     return values
 

@@ -1,17 +1,18 @@
 """The chosen rows of a table, as numbers with units."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from steadfit.errors import InputError
-from steadfit.io.tables.cells import TEXT, CellError, is_number, tidy, to_numbers
+from steadfit.io.tables.cells import TEXT, CellError, to_number, to_numbers
 from steadfit.io.tables.conditions import Condition
 from steadfit.io.tables.names import matches, parse_unit, split_name
-from steadfit.io.tables.table import Table
+from steadfit.io.tables.table import Parsed, Table
+
+_INT64_DIGITS = 18
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Numbers:
     signs: np.ndarray
     unit: Any
     label: str
+    errors: tuple[np.ndarray, ...] = ()  # none, one, or the minus and plus sides
 
 
 class Selection:
@@ -46,7 +48,7 @@ class Selection:
         self._units = {table.find(name): unit for name, unit in (units or {}).items()}
         self._rows: np.ndarray | None = None
         for condition in where:
-            kept = np.flatnonzero(self.holds(condition))
+            kept = np.flatnonzero(self._passes(condition))
             self._rows = kept if self._rows is None else self._rows[kept]
             if not len(kept):
                 raise InputError(
@@ -59,31 +61,48 @@ class Selection:
     def cells(self, at: int) -> np.ndarray:
         return self.chosen(self.table.cells(at))
 
-    def holds(self, condition: Condition) -> np.ndarray:
+    def holds(self, condition: Condition, markers: Sequence[str] = ()) -> np.ndarray:
+        """No cell is greater or less than a number if it is missing, or is one of `markers`."""
         at = self.table.find(condition.column)
-        with self._locating(at):
-            return condition.holds(self.cells(at), self.table.decimal)
+        cells = self._parse(at, markers)[0] if condition.is_ordering else self.cells(at)
+        return condition.holds(cells, self.table.decimal)
+
+    def _passes(self, condition: Condition) -> np.ndarray:
+        at = self.table.find(condition.column)
+        # A zero that means "no flux" elsewhere is an ordinary value of a flag.
+        markers = [
+            marker
+            for column, marker in self._missing
+            if column == at or (column is None and _as_number(marker) != 0)
+        ]
+        return self.holds(condition, markers)
 
     def numbers(self, at: int) -> Numbers:
         markers = [marker for column, marker in self._missing if column in (None, at)]
-        cells, signs = self._parse(at, markers)
-        for marker in filter(is_number, markers):
-            # Compared before widening: as a float32, -99.9 is another number.
-            cells = np.where(cells == float(tidy(marker).replace(",", ".")), np.nan, cells)
+        values, signs = self._parse(at, markers)
         name = self.table.names[at]
         label = name if self.table.unit(at) is None else split_name(name)[0]
-        return Numbers(cells.astype(np.float64, copy=False), signs, self.unit(at), label)
+        return Numbers(values.astype(np.float64, copy=False), signs, self.unit(at), label)
 
-    def _parse(self, at: int, markers: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        if parsed := self.table.parsed(at):
+    def _parse(self, at: int, markers: Sequence[str]) -> Parsed:
+        values, signs = self._from_text(at, markers)
+        for number in {_as_number(marker) for marker in markers} - {None}:
+            # Compared before widening: as a float32, -99.9 is another number.
+            values = np.where(values == number, np.nan, values)
+        return values, signs
+
+    def _from_text(self, at: int, markers: Sequence[str]) -> Parsed:
+        if parsed := self.table.parsed(at, markers):
             return self.chosen(parsed[0]), self.chosen(parsed[1])
         cells = self.cells(at)
         if cells.dtype != TEXT:
             return cells, np.zeros(len(cells), np.int8)
         for marker in markers:
             cells = np.where(cells == marker, "", cells)
-        with self._locating(at):
+        try:
             return to_numbers(cells, self.table.decimal, self._decimal_stated)
+        except CellError as error:
+            raise self._about_cell(error.row, at, str(error)) from None
 
     def chosen(self, column: np.ndarray) -> np.ndarray:
         """From an entry for each row of the table, those of the selected rows."""
@@ -118,18 +137,15 @@ class Selection:
             raise self._about_cell(int(bad.argmax()), at, reason)
 
     def _about_cell(self, row: int, at: int, reason: str) -> InputError:
-        cell = str(self.cells(at)[row])[:60]
         column = self.table.names[at] or f"col{at + 1}"
         return InputError(
-            f"{self.table.title}, {self.place(row)}, column {column!r}: {cell!r} {reason}"
+            f"{self.table.title}, {self.place(row)}, column {column!r}: "
+            f"{str(self.cells(at)[row])!r:.60} {reason}"
         )
 
-    @contextmanager
-    def _locating(self, at: int) -> Iterator[None]:
-        try:
-            yield
-        except CellError as error:
-            raise self._about_cell(error.row, at, str(error)) from None
+
+def _as_number(marker: str) -> int | float | None:
+    return to_number(marker.replace(",", "."), ".")
 
 
 def _as_markers(values: Any) -> list[str]:
@@ -143,9 +159,11 @@ def _as_ids(cells: np.ndarray) -> Sequence[Any]:
         cells = cells.astype(TEXT)
         if np.strings.endswith(cells, ".0").all():
             cells = np.array([cell[:-2] for cell in cells.tolist()], dtype=TEXT)
-        if not (np.strings.isdecimal(cells) & (np.strings.str_len(cells) < 19)).all():
+        if not (np.strings.isdecimal(cells) & (np.strings.str_len(cells) <= _INT64_DIGITS)).all():
             return cells.tolist()
         if (cells.astype(np.int64).astype(TEXT) != cells).any():
             return cells.tolist()
-    ids = cells.astype(np.int64, copy=False)
-    return range(int(ids[0]), int(ids[-1]) + 1) if (np.diff(ids) == 1).all() else ids.tolist()
+        cells = cells.astype(np.int64)
+    first, last = int(cells[0]), int(cells[-1])
+    counts_up = last - first == len(cells) - 1 and (cells[1:] > cells[:-1]).all()
+    return range(first, last + 1) if counts_up else cells.tolist()

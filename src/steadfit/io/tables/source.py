@@ -13,6 +13,7 @@ from steadfit.errors import InputError
 MAX_BYTES = 4 * 2**30
 HEAD_BYTES = 2**20
 HEAD_LINES = 5000
+SIGNATURE_BYTES = 16
 
 
 class Source:
@@ -30,7 +31,7 @@ class Source:
             self.size = self.path.stat().st_size if self._held is None else len(self._held)
             self._check_size(self.size)
             with self.open() as file:
-                self.signature = file.read(16)
+                self.signature = file.read(SIGNATURE_BYTES)
         except (OSError, EOFError, zlib.error) as error:
             reason = getattr(error, "strerror", None) or error
             raise InputError(f"Cannot read {path}: {reason}.") from None
@@ -38,10 +39,6 @@ class Source:
 
     def open(self) -> IO[bytes]:
         return self.path.open("rb") if self._held is None else io.BytesIO(self._held)
-
-    def path_or_buffer(self) -> Path | IO[bytes]:
-        """For a library that reads a path faster than an open file."""
-        return self.path.absolute() if self._held is None else self.open()
 
     def open_text(self) -> IO[str]:
         """The text, with every kind of line end as a newline."""

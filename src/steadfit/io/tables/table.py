@@ -12,6 +12,9 @@ from steadfit.io.tables.names import matches, position
 MAX_COLUMNS = 10_000
 _NAMES_SHOWN = 200
 
+Parsed = tuple[np.ndarray, np.ndarray]
+"""A column's numbers, and the limit sign of each."""
+
 
 @dataclass(frozen=True)
 class Table:
@@ -25,8 +28,8 @@ class Table:
     place: Callable[[int], str] = lambda row: f"row {row + 1}"
     decimal: str = "."
     first_row: Sequence[str] = ()  # as text, where that spares converting a whole column
-    # A text column's numbers and limit signs, where the reader has a quick way to them.
-    parsed: Callable[[int], tuple[np.ndarray, np.ndarray] | None] = lambda at: None
+    # Where the reader has a quick way from text to numbers. It is told the marks of missing cells.
+    parsed: Callable[[int, Sequence[str]], Parsed | None] = lambda at, markers: None
 
     def find(self, wanted: str) -> int:
         return find_column(wanted, self.names, self.title)
