@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import special, stats
+from scipy import optimize, special, stats
 from torch.distributions import Normal, Uniform
 from waterfall.flag_cases import assert_same_posterior, flag_toy
 
@@ -344,9 +344,64 @@ def test_correlated_flags_find_what_no_single_cell_shows(axis):
     assert sf.compare({"alone": alone, "linked": linked})["log_bayes_factor"][0] < -10
 
 
-def test_a_chain_without_runs_is_the_independent_mixture():
-    toy = toy_waterfall(6, 4, channels=40)
-    linked = flag_toy(
-        toy, correlated=True, priors=toy.priors | {"extended_fraction": 1e-14}, seed=1
+@pytest.mark.parametrize("axis", ["frequency", "time"])
+@pytest.mark.parametrize("uneven", [False, True])
+def test_a_chain_without_runs_is_the_independent_mixture(axis, uneven):
+    toy, rng = toy_waterfall(6, 4, channels=40), np.random.default_rng(0)
+    priors, options = toy.priors, {}
+    if uneven:
+        options = {"yerr": rng.uniform(0.2, 0.4, 40), "mask": rng.random((6, 40)) < 0.2}
+        del priors["scatter"]
+    alone = flag_toy(toy, priors=priors, **options)
+    priors["extended_fraction"] = 1e-14
+    linked = flag_toy(toy, correlated=axis, priors=priors, seed=1, **options)
+    assert_same_posterior(alone, linked)
+    assert torch.equal(alone.flags, linked.flags)
+
+
+def dipped(x, amplitude, index, depth, centre, width):
+    return sky(x, amplitude, index) - depth * torch.exp(-0.5 * ((x - centre) / width) ** 2)
+
+
+def test_both_signs_of_a_width_are_kept_in_a_wide_spectrum():
+    x = torch.linspace(50, 200, 600, dtype=torch.float64)
+    y = dipped(x, 100, 2.5, 3, 78, 8) + 0.5 * torch.tensor(
+        np.random.default_rng(0).normal(size=600)
     )
-    assert_same_posterior(flag_toy(toy), linked)
+    ends = {"amplitude": (1, 1e3), "index": (0, 5), "depth": (0, 20), "centre": (55, 190)}
+    priors = {name: Uniform(*map(float, pair)) for name, pair in ends.items()}
+    post = sf.flag(dipped, x, y, priors=priors | {"width": Uniform(-30.0, 30.0)}, seed=0)
+    assert abs((post.samples["width"] > 0).double().mean() - 0.5) < 4.5 * 0.5 / post.ess.sqrt()
+
+
+@pytest.mark.parametrize("whole_band", ["an array", "a sum"])
+def test_a_wide_model_may_need_every_channel(whole_band):
+    toy = toy_waterfall(1, 3, channels=1024)
+
+    def model(x, theta):
+        if whole_band == "an array":
+            return toy.model(x, theta) * torch.ones(1024)
+        return toy.model(x, theta) * x.sum() / toy.x.sum()
+
+    post = sf.flag(model, toy.x, toy.waterfall, gain=toy.gain, priors=toy.priors, seed=1)
+    assert_same_posterior(post, flag_toy(toy))
+
+
+@pytest.mark.parametrize("model", [sky, two_terms, drifting])
+def test_the_map_is_scipys(model):
+    toy, names = toy_waterfall(6, 9, channels=60), [*MODELS[model], "scatter", "outlier_fraction"]
+    gain = torch.stack([toy.gain, toy.gain.flip(0) - 110]) if model is two_terms else toy.gain
+    priors = {name: Uniform(-5.0, 5.0) for name in MODELS[model]}
+    priors |= {"scatter": Uniform(0.01, 2.0), "outlier_fraction": Uniform(0.0, 0.5)}
+    post = sf.flag(model, toy.x, toy.waterfall, gain=gain, priors=priors, seed=0)
+    found, errors = (np.array([float(d[n]) for n in names]) for d in (post.map, post.errors))
+
+    def misfit(steps):
+        *theta, sigma, p = torch.tensor(found + errors * steps)
+        values = model(toy.x, *[toy.time[:, None]] * (model is drifting), *theta)
+        mean = (gain * values[:, None]).sum(0) if model is two_terms else gain * values
+        good = (1 - p.item()) * stats.norm.pdf(toy.waterfall, mean, sigma)
+        return -np.log(good + p.item() / post.anomaly_range).sum()
+
+    best = optimize.minimize(misfit, np.zeros(len(names)), options={"eps": 1e-4})
+    assert misfit(0) - best.fun < 0.01

@@ -11,8 +11,10 @@ from steadfit.api.flag_request import Request
 from steadfit.errors import InputError
 from steadfit.results.flagged import Flagged
 from steadfit.results.posterior import summarise
-from steadfit.waterfall import chain, spectra
+from steadfit.waterfall import chain
 from steadfit.waterfall.estimation import fit_baseline
+from steadfit.waterfall.lines import FEWEST_CHANNELS
+from steadfit.waterfall.spectra import Spectra
 
 FEWEST_CELLS = 30
 FEWEST_ROWS = 3
@@ -22,7 +24,7 @@ FEWEST_ROWS = 3
 def flag_without_model(request: Request) -> Flagged:
     fraction = _checked(request)
     cells = request.cells
-    if (cells.counts[cells.counts > 0].median()) < FEWEST_ROWS:
+    if cells.counts[cells.counts > 0].median() < FEWEST_ROWS:
         return _by_spectrum(request)
     if cells.used < FEWEST_CELLS:
         raise InputError(
@@ -74,11 +76,12 @@ def _relative(count: Tensor, draws: int) -> Tensor:
 def _by_spectrum(request: Request) -> Flagged:
     if request.priors:
         raise InputError(f"With no model, priors needs at least {FEWEST_ROWS} rows.")
-    if request.cells.by_channel or int((request.cells.counts > 0).sum()) < spectra.FEWEST_CHANNELS:
+    if request.cells.by_channel or int((request.cells.counts > 0).sum()) < FEWEST_CHANNELS:
         raise InputError(
             f"With no model and fewer than {FEWEST_ROWS} times, cells are compared by channel. "
-            f"That needs {spectra.FEWEST_CHANNELS} channels or more, and no chain along time."
+            f"That needs {FEWEST_CHANNELS} channels or more, and no chain along time."
         )
+    spectra = Spectra()
     fields = request.described(spectra.probability, spectra.background, spectra.roughness)
     count = request.cells.reduce(spectra.expected_lines)
     rate = (count + 0.5) / (request.cells.used + 1) * _relative(count, request.draws)

@@ -8,48 +8,56 @@ from torch import Tensor
 from steadfit.api.flag_request import Request
 from steadfit.data.chunked import is_dask
 from steadfit.distributions import LogUniform
-from steadfit.engines import sampling
-from steadfit.engines.optimizer import maximize
 from steadfit.errors import InputError
 from steadfit.problem.function import model_name
 from steadfit.problem.priors import Prior, PriorSet, require_priors
-from steadfit.problem.target import Target
 from steadfit.results.flagged import Flagged
 from steadfit.results.posterior import by_name, summarise
 from steadfit.results.prediction import Predictor
+from steadfit.waterfall import approach
 from steadfit.waterfall.blocks import Block
 from steadfit.waterfall.inference import Inferred, infer
 from steadfit.waterfall.likelihood import NOISE_NAMES, Flagging, Point, WaterfallTarget
 from steadfit.waterfall.probability import averaged_probability
 from steadfit.waterfall.signal import Signal, signal_names, takes_time
 
+SAMPLE_ROWS = 32
+"""From which the default priors take their scales."""
+RATES = (1e-8, 0.5)
+"""The default prior's range. It reaches down to a hundredth of a cell, however many there are."""
+NOISE_BELOW, NOISE_ABOVE = 1e-14, 10.0
+"""The default prior on the noise runs from rounding errors to well past the data's range."""
+
 
 def flag_with_model(model: Any, request: Request) -> Flagged:
     _require_supported(model, request)
-    cells = request.cells
-    sample = cells.sample(32)
+    signal, own, noise = _signal_and_priors(model, request)
+    priors = PriorSet(own | noise)
+    signal.probe(priors.constrain(priors.sample(1, 8))[0, : len(own)])
+    if signal.function is not None:
+        signal.function.warn_if_slow()
+    general = None if signal.time is None else signal
+    flagging = Flagging(request.anomaly_range, request.form, request.correlated, general)
+    full = WaterfallTarget(request.cells, signal, flagging, priors)
+    model_priors = PriorSet(own) if priors.free[0] in own else None
+    inferred = infer(full, model_priors, request.method, request.draws)
+    fixed = {name: v.clone() for name, v in (own | noise).items() if isinstance(v, Tensor)}
+    return _result(model, request, full, inferred, fixed)
+
+
+def _signal_and_priors(
+    model: Any, request: Request
+) -> tuple[Signal, dict[str, Prior], dict[str, Prior]]:
+    """The model, the priors of its parameters, and those of the noise's."""
+    sample, used = request.cells.sample(SAMPLE_ROWS), request.cells.counts > 0
     noise = _default_noise(request, sample)
     names = signal_names(model, request.x, request.priors)
     for name in set(names) & set(NOISE_NAMES):
         raise InputError(f"model {model_name(model)} has a parameter {name!r}, which is taken.")
     given = request.checked_priors((*names, *noise))
-    signal, own = Signal.of(model, request.x, request.time, sample, cells.counts > 0, given)
+    signal, own = Signal.of(model, request.x, request.time, sample, used, given)
     require_priors(names, own)
-    priors = PriorSet(
-        {name: own[name] for name in names} | {n: given.get(n, noise[n]) for n in noise}
-    )
-    signal.probe(priors.constrain(priors.sample(1, 8))[0, : len(names)])
-    if signal.function is not None:
-        signal.function.warn_if_slow()
-    general = None if signal.time is None else signal
-    flagging = Flagging(request.anomaly_range, request.form, request.correlated, general)
-    full = WaterfallTarget(cells, signal, flagging, priors)
-    model_priors = (
-        PriorSet({name: own[name] for name in names}) if priors.free[0] in names else None
-    )
-    inferred = infer(full, model_priors, request.method, request.draws)
-    fixed = {name: value.clone() for name, value in given.items() if isinstance(value, Tensor)}
-    return _result(model, request, full, inferred, fixed)
+    return signal, {n: own[n] for n in names}, {n: given.get(n, noise[n]) for n in noise}
 
 
 def _require_supported(model: Any, request: Request) -> None:
@@ -69,13 +77,12 @@ def _require_supported(model: Any, request: Request) -> None:
 def _default_noise(request: Request, sample: Block) -> dict[str, Prior]:
     """The noise's parameters in this fit, each with a prior that no change of units affects."""
     cells = request.cells
-    rate = LogUniform(min(1e-8, 0.01 / cells.used), 0.5)
+    rate = LogUniform(min(RATES[0], 0.01 / cells.used), RATES[1])
     values, widest = sample.shown(sample.data), cells.range or request.anomaly_range
     # Not from the range, which one wild cell can stretch by many decades.
     spread = float((values - values.nanmedian()).abs().nanmedian().nan_to_num()) or widest
-    priors = dict(
-        zip(NOISE_NAMES, (LogUniform(1e-14 * spread, 10 * widest), rate, rate), strict=True)
-    )
+    scatter = LogUniform(NOISE_BELOW * spread, NOISE_ABOVE * widest)
+    priors = dict(zip(NOISE_NAMES, (scatter, rate, rate), strict=True))
     absent = {"scatter": cells.arrays.yerr is not None, "extended_fraction": not request.correlated}
     return {name: prior for name, prior in priors.items() if not absent.get(name)}
 
@@ -88,7 +95,7 @@ def _result(
     fixed: dict[str, Tensor],
 ) -> Flagged:
     draws, names = inferred.draws, full.priors.free
-    peak = _peak(inferred.target, draws.u, draws.best)
+    peak = approach.peak(inferred.target, draws)
     at_peak: dict[str, Any] = {"flagging": full.flagging, "point": full.point(peak)}
     cell_fields = request.described(
         averaged_probability(full, draws.u), partial(_fitted, **at_peak), partial(_sigma, **at_peak)
@@ -109,13 +116,6 @@ def _result(
         diagnostics={k: v[0] if isinstance(v, Tensor) else v for k, v in figures.items()},
         predictor=_predictor(full, peak, draws.u),
     )
-
-
-def _peak(target: Target, u: Tensor, best: Tensor) -> Tensor:
-    if not target.differentiable:
-        return sampling.peak(target, u, best).unsqueeze(-1)
-    # Few steps: with hardly any anomalies their rate peaks at a bound, which is never reached.
-    return maximize(target, best, tolerance=0.05, iterations=6).u.unsqueeze(-1)
 
 
 def _predictor(full: WaterfallTarget, peak: Tensor, u: Tensor) -> Predictor | None:

@@ -4,9 +4,13 @@ import argparse
 import re
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steadfit.errors import InputError
+
+if TYPE_CHECKING:
+    from steadfit.io.waterfalls import Located
+    from steadfit.results.flagged import Flagged
 
 _EXAMPLES = """\
 examples:
@@ -20,6 +24,7 @@ examples:
 
 _OUTPUTS = {"mask_out": "mask.npy", "events": "events.csv", "plot": "flags.png"}
 _INPUTS = ("x", "time", "mask", "gain", "yerr")
+_SHOWN = {"time": ".12g", "frequency": ".10g", "snr": ".1f", "probability": ".3f", "cells": "d"}
 _PER_CELL = ("outlier_probability", "flags", "maps", "x", "time", "counts")
 
 
@@ -36,7 +41,13 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("file", metavar="FILE", help="the waterfall")
     parser.set_defaults(run=run)
-    add = parser.add_argument_group("reading").add_argument
+    _add_reading(parser.add_argument_group("reading").add_argument)
+    _add_fitting(parser.add_argument_group("fitting").add_argument)
+    title = "output (by default in this folder, named after FILE)"
+    _add_output(parser.add_argument_group(title).add_argument)
+
+
+def _add_reading(add: Any) -> None:
     add("--array", metavar="NAME", help="the waterfall, if the file has several")
     add("--x", metavar="NAME", help="the channels' frequencies (default: found by name)")
     add("--time", metavar="NAME", help="the rows' times (default: found by name)")
@@ -44,7 +55,9 @@ def add_parser(commands: Any) -> None:
     add("--mask", metavar="NAME", help="cells to leave out, marked True or 1")
     add("--yerr", metavar="NAME", help="the noise, or one number; without it, it is fitted")
     add("--gain", metavar="NAME", help="the known factor on the model")
-    add = parser.add_argument_group("fitting").add_argument
+
+
+def _add_fitting(add: Any) -> None:
     add("--model", help="a built-in model or FILE.py:FUNCTION (default: a flexible baseline)")
     add("--prior", action="append", metavar="NAME=PRIOR", help="a distribution, or a number")
     add(
@@ -57,9 +70,9 @@ def add_parser(commands: Any) -> None:
     add("--method", choices=("auto", "averaged", "full"), default="auto", help="with a model")
     add("--seed", type=int, metavar="N", help="makes the result repeatable")
     add("--device", help="where to compute, such as cuda")
-    add = parser.add_argument_group(
-        "output (by default in this folder, named after FILE)"
-    ).add_argument
+
+
+def _add_output(add: Any) -> None:
     add("--mask-out", metavar="FILE", help=".npy: True where flagged, or marked by --mask")
     add("--events", metavar="FILE", help="CSV with a row for each group of flagged cells")
     add("--plot", metavar="FILE", help="the figure: .png, .pdf or .svg")
@@ -125,7 +138,7 @@ def _input(word: str | None, name: str, arrays: dict[str, Any], stack: ExitStack
     return named(arrays, word, f"--{name}")
 
 
-def _flag(args: argparse.Namespace, located: Any, given: dict[str, Any]) -> Any:
+def _flag(args: argparse.Namespace, located: "Located", given: dict[str, Any]) -> "Flagged":
     import steadfit as sf
     from steadfit.cli.model_options import chosen_model, parse_priors
 
@@ -148,7 +161,9 @@ def _flag(args: argparse.Namespace, located: Any, given: dict[str, Any]) -> Any:
     )
 
 
-def _write(result: Any, located: Any, mask: Any, paths: dict[str, str], whole: str | None) -> None:
+def _write(
+    result: "Flagged", located: "Located", mask: Any, paths: dict[str, str], whole: str | None
+) -> None:
     import numpy as np
 
     from steadfit.cli.output import save_figure
@@ -166,7 +181,7 @@ def _write(result: Any, located: Any, mask: Any, paths: dict[str, str], whole: s
     save_figure(result.plot, paths["plot"])
 
 
-def _report(result: Any, located: Any, paths: dict[str, str], as_json: bool) -> str:
+def _report(result: "Flagged", located: "Located", paths: dict[str, str], as_json: bool) -> str:
     from steadfit.io.exports import to_json
     from steadfit.results.formatting import printable
 
@@ -176,15 +191,6 @@ def _report(result: Any, located: Any, paths: dict[str, str], as_json: bool) -> 
     events = result.events
     lines = [f"Read {printable(located.name)}, {layout}.", repr(result), f"Events: {len(events):,}"]
     if len(events):
-        columns = ["time", "frequency", "snr", "probability", "cells"]
-        formats = {
-            "time": "{:.12g}",
-            "frequency": "{:.10g}",
-            "snr": "{:.1f}",
-            "probability": "{:.3f}",
-        }
-        shown = events[columns].head(10)
-        lines.append(
-            shown.to_string(index=False, formatters={k: v.format for k, v in formats.items()})
-        )
+        formats = {column: f"{{:{spec}}}".format for column, spec in _SHOWN.items()}
+        lines.append(events[list(_SHOWN)].head(10).to_string(index=False, formatters=formats))
     return "\n".join([*lines, f"Wrote {printable(', '.join(paths.values()))}"])

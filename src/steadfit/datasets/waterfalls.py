@@ -60,7 +60,7 @@ class ToyWaterfall:
         }
 
 
-def toy_spectrum(x: Tensor, theta: Tensor | float) -> Tensor:
+def toy_spectrum(x: Any, theta: Any) -> Any:
     """The toy's sky: a power law that is 1 at 100 MHz."""
     return (x / 100) ** -theta
 
@@ -101,7 +101,7 @@ def toy_waterfall(
         [0, 0, 0, 100], [10, 1, 2 * math.pi, 120], (times, 4)
     ).T[..., None]
     gain = alpha * np.sin(omega * x + phase) + offset
-    clean = gain * (x / 100) ** -TRUE_INDEX + rng.normal(0.0, noise, gain.shape)
+    clean = gain * toy_spectrum(x, TRUE_INDEX) + rng.normal(0.0, noise, gain.shape)
     inserted = np.zeros(gain.shape, dtype=bool)
     inserted.flat[rng.choice(gain.size, anomalies, replace=False)] = True
     return ToyWaterfall(

@@ -46,7 +46,7 @@ def decoded(value: Any) -> Any:
     marks += [value.fillvalue] * (value.fillvalue not in (0, 1) and value.dtype.itemsize > 1)
     # A mark saved in double precision must still match single-precision cells.
     kind = value.dtype.type if value.dtype.kind == "f" else float
-    missing = [kind(mark) for mark in marks]
+    missing = [kind(mark) for mark in marks if isinstance(mark, np.number)]
     packed = "scale_factor" in value.attrs or "add_offset" in value.attrs
     return Decoded(value, missing) if missing or packed else value
 

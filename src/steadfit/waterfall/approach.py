@@ -1,7 +1,7 @@
 """From draws of the model's parameters under a cheap likelihood to draws of everything under the
 real one, by the cheapest route that works."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,42 +10,26 @@ from steadfit.engines import sampling, weights
 from steadfit.engines.draws import Draws
 from steadfit.engines.exploration import around
 from steadfit.engines.mixture import Mixture
-from steadfit.engines.optimizer import maximize
+from steadfit.engines.optimizer import Optimum, maximize
 from steadfit.engines.tempering import Path, Population, temper
 from steadfit.errors import ConvergenceError
 from steadfit.problem.priors import PriorSet
 from steadfit.problem.target import Target
-from steadfit.waterfall.likelihood import Tally
+from steadfit.waterfall.differences import differences
+from steadfit.waterfall.likelihood import PRIOR_CELLS, Tally
+from steadfit.waterfall.search import GOOD_EFFICIENCY, Guide, efficiency
 
-GOOD_EFFICIENCY = 0.3
 PARTICLES = 1024
 COSTLY = 2e4
+"""From this cost a draw, fewer draws are spent on trying a route, and HMC would take hours."""
 LOST = 30.0
 """A posterior whose top lies this far below a point already seen has missed the solution."""
-
-
-@dataclass
-class Guide:
-    """Equally weighted draws (1, dim, draws) of the model's free parameters, and a best one."""
-
-    u: Tensor
-    best: Tensor
-    single: bool
-    """Whether they form one roughly Gaussian mode."""
-
-    @classmethod
-    def of(cls, target: Target, u: Tensor, dim: int) -> "Guide":
-        """From draws of `target`, of which the first `dim` parameters are the model's."""
-        some = u[..., :: -(-u.shape[2] // 256)]
-        density = target.log_density(some)
-        best = weights.take(some, density.argmax(1, keepdim=True))
-        single = target.dim == 0 or efficiency(target, Mixture.matching(u), 128) > GOOD_EFFICIENCY
-        return cls(u[:, :dim], best[:, :dim], single)
-
-
-def efficiency(target: Target, proposal: Mixture, count: int) -> float:
-    u = proposal.sample(count)
-    return float(weights.effective_size(target.log_density(u) - proposal.log_prob(u))) / count
+NEAR_TOP = 0.05
+"""The squared distance from the top, in widths, at which a climb ends."""
+SATURATED = 20.0
+"""An unconstrained number this large stands for an end of its prior."""
+VAGUE = 2.0
+"""The width, in its logarithm, of a rate about which the residuals say nothing."""
 
 
 def noise_guess(priors: PriorSet, model: Tensor, tally: Tally) -> tuple[Tensor, Tensor]:
@@ -54,10 +38,10 @@ def noise_guess(priors: PriorSet, model: Tensor, tally: Tally) -> tuple[Tensor, 
     count = model.shape[1]
     guesses = {
         "scatter": (tally.sigma, (2 * tally.clean).rsqrt()),
-        "outlier_fraction": (tally.fraction, (tally.bad + 0.3).rsqrt()),
-        "extended_fraction": (tally.fraction, torch.tensor(2.0)),
+        "outlier_fraction": (tally.fraction, (tally.bad + PRIOR_CELLS).rsqrt()),
+        "extended_fraction": (tally.fraction, torch.tensor(VAGUE)),
     }
-    ends = priors.constrain(torch.tensor([-20.0, 0.0, 20.0]).expand(1, priors.dim, 3))
+    ends = priors.constrain(torch.tensor([-SATURATED, 0.0, SATURATED]).expand(1, priors.dim, 3))
     low, values, high = ends[:, priors.free_rows].split(1, 2)
     values = values.repeat(1, 1, 3)
     for row, name in enumerate(priors.free[count:], count):
@@ -65,7 +49,7 @@ def noise_guess(priors: PriorSet, model: Tensor, tally: Tally) -> tuple[Tensor, 
         values[0, row] = centre * (width * torch.tensor([-1.0, 0.0, 1.0])).exp()
     below, centre, above = priors.unconstrain(values.clamp(low, high))[:, count:].split(1, 2)
     width = torch.minimum(above - centre, centre - below)
-    return torch.cat([model, centre], 1), width.where(width > 0, 1.0).clamp(max=2.0)
+    return torch.cat([model, centre], 1), width.where(width > 0, 1.0).clamp(max=VAGUE)
 
 
 class _Stated(Target):
@@ -88,10 +72,9 @@ def approach(target: Target, guide: Guide, tally: Tally) -> tuple[Population, st
     if guide.single:
         if efficiency(target, proposal, 256 if target.cost < COSTLY else 64) > GOOD_EFFICIENCY:
             return replace(Population.of(u), log_evidence=torch.tensor([-torch.inf])), "residuals"
-        if target.differentiable:
-            top = maximize(target, start[..., 0], jacobian=True, tolerance=1e-2, iterations=60)
-            if (population := around(target, top)) is not None:
-                return population, "newton"
+        top = climb(target, start[..., 0], proposal, jacobian=True, iterations=60)
+        if (population := around(target, top)) is not None:
+            return population, "newton"
     else:
         proposal = proposal.grown(u, torch.full((1, PARTICLES), 1 / PARTICLES), 8, rounds=12)
     proposal = Mixture.blend([proposal, proposal.widened(3.0)], [0.8, 0.2])
@@ -103,7 +86,6 @@ def approach(target: Target, guide: Guide, tally: Tally) -> tuple[Population, st
 def sample_from(target: Target, population: Population, draws: int) -> Draws:
     """Posterior draws. A sampler that starts again from the priors must find its way back."""
     seen = target.log_density(population.u[..., :8]).max()
-    # HMC on every cell of a waterfall would take hours.
     result = sampling.sample(
         target, "auto" if target.cost < COSTLY else "reweight", draws, population
     )
@@ -113,3 +95,28 @@ def sample_from(target: Target, population: Population, draws: int) -> Draws:
             "flagged. Narrow the priors, and look for parameters that duplicate each other."
         )
     return result
+
+
+def climb(
+    target: Target, start: Tensor, shape: Mixture, jacobian: bool, iterations: int
+) -> Optimum:
+    """To within a fraction of a width of the top, for a density of roughly this `shape`."""
+    derivatives = differences(shape.roots[0, 0], jacobian)
+    return maximize(
+        target,
+        start,
+        jacobian=jacobian,
+        derivatives=derivatives,
+        tolerance=NEAR_TOP,
+        iterations=iterations,
+    )
+
+
+def peak(target: Target, draws: Draws) -> Tensor:
+    """The MAP (1, dim, 1). Only the draws near the best show the shape of its own mode."""
+    distance = ((draws.u - draws.best.unsqueeze(-1)) / draws.u.std(2, keepdim=True)).square().sum(1)
+    near = weights.take(
+        draws.u, distance.argsort()[:, : max(distance.shape[1] // 20, 8 * target.dim)]
+    )
+    # Few steps: with hardly any anomalies their rate peaks at a bound, which is never reached.
+    return climb(target, draws.best, Mixture.matching(near), False, 6).u.unsqueeze(-1)

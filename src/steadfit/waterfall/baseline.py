@@ -4,7 +4,7 @@ The baseline is a free bandpass times a slowly varying gain, plus each channel's
 most channels show one. The noise is a level for each channel times a slow function of time.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -13,10 +13,8 @@ from torch import Tensor
 from steadfit import likelihoods
 from steadfit.waterfall import chain, skewness
 from steadfit.waterfall.blocks import Block, Index
+from steadfit.waterfall.excess import histograms
 from steadfit.waterfall.smoothing import MOST_DOF, TimeBasis
-
-BINS = 512
-"""Bins of the histograms from which the spread of the runs' mean residuals is read."""
 
 UNIFORM_DENSITY = (1e-12, 1 / 6)
 """The bounds on σ/Δ. Below them single precision fails. Above them, as where every count is 0 or
@@ -25,7 +23,7 @@ UNIFORM_DENSITY = (1e-12, 1 / 6)
 FARTHEST = 1e15
 """In σ. The square of a residual beyond it would overflow in single precision."""
 
-WEIGHTLESS = 1e3
+OUT_OF_FIT = 1e3
 """In σ. A cell beyond it is flagged, and its square times a weight near zero must stay small."""
 
 LEAST_WEIGHT = 1e-3
@@ -111,9 +109,6 @@ class Baseline:
         clean = self._flags(block, self.residuals(block).nan_to_num(), self.sigma(block)).clean
         return block.shown((1 - clean * (1 - self.line[block.channels])).clamp(0, 1))
 
-    def with_(self, **changes: Tensor | None) -> "Baseline":
-        return replace(self, **changes)  # type: ignore[arg-type]
-
     def _gaussian(self, z: Tensor, channels: Index) -> Tensor:
         """Residuals as Gaussian ones of the same rarity. Single precision halves the time of all
         that follows, and is ample for probabilities."""
@@ -175,7 +170,7 @@ class Baseline:
         sigma, channels = self.sigma(block), len(self.noise)
         z = block.kept((block.data - self.fitted(block)).div_(sigma))
         flags = self._flags(block, z, sigma)
-        count, pull, squares = self._expected(z.clamp_(-WEIGHTLESS, WEIGHTLESS), flags, block)
+        count, pull, squares = self._expected(z.clamp_(-OUT_OF_FIT, OUT_OF_FIT), flags, block)
         usual = (self.line[block.channels] < 0.5).to(z.dtype)
         # In units of each channel's noise, so that no choice of units can overflow the squares.
         inverse = self.noise[block.channels] / sigma
@@ -199,7 +194,7 @@ class Baseline:
             lone=flags.lone.double(),
             moves=flags.moves,
             flagged=block.kept(1 - flags.clean).sum(0) @ usual,
-            histograms=self.histograms(z, block.kept(usual.expand_as(z))),
+            histograms=histograms(z, block.kept(usual.expand_as(z)), self.correlated),
             moments=skewness.moments(z, count) @ usual,
         )
 
@@ -209,33 +204,3 @@ class Baseline:
         height = (self.terms[:, 0] / self.noise).where(self.line < 0.5, 0.0)
         cap = 2 * height.abs().quantile(0.9)
         return height, height * (cap / height.abs()).nan_to_num(1.0).clamp(max=1).square()
-
-    def histograms(self, z: Tensor, counted: Tensor) -> Tensor:
-        """For each kind of run, the standardised mean residuals over its length."""
-        counts = z.new_zeros(len(chain.RUNS), BINS)
-        if self.correlated is None:
-            return counts
-        both = torch.stack([z.float().clamp(-4, 4).mul_(counted), counted.float()])
-        both = both.mT if self.correlated == "time" else both
-        for count, run in zip(counts, chain.RUNS, strict=True):
-            length = min(int(run.length), both.shape[-1])
-            total, cells = both.unfold(-1, length, length // 2 or 1).sum(-1).flatten(1)
-            score = total / cells.clamp(min=1).sqrt()
-            bins = (BINS / 2 * (1 + score / (1 + score.abs()))).long()
-            count.scatter_add_(0, bins, (cells > length / 4).to(counts.dtype))
-        return counts
-
-
-def excess_variance(histograms: Tensor) -> Tensor:
-    """How much more than white noise a stretch of residuals varies; at least one.
-
-    Spectrometers correlate neighbouring channels, and no baseline is perfect. Either would pass
-    for faint interference if the residuals were taken to be independent. The spread is read from
-    the lower half of the histograms, which interference leaves alone.
-    """
-    below = histograms.cumsum(1) / histograms.sum(1, keepdim=True)
-    bins = torch.stack([(below < share).sum(1) for share in (0.5, 0.1587)]).double() + 0.5
-    place = 2 * bins / BINS - 1
-    middle, one_sigma = place / (1 - place.abs())
-    # Long stretches are few, and the gain absorbs some of their scatter: trust the shorter ones.
-    return (middle - one_sigma).square().clamp(min=1).flip(0).cummax(0).values.flip(0)

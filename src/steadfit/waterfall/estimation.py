@@ -1,6 +1,7 @@
 """The EM loop that fits a `Baseline`: where it starts, its M step, and when it stops."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,14 +9,19 @@ from torch import Tensor
 
 from steadfit.runtime import progress
 from steadfit.waterfall import chain
-from steadfit.waterfall.baseline import Baseline, Sums, excess_variance
+from steadfit.waterfall.baseline import Baseline, Sums
 from steadfit.waterfall.cells import Cells
+from steadfit.waterfall.excess import excess_variance, histograms
 from steadfit.waterfall.lines import MAD_TO_SIGMA, find_lines, running_median
+from steadfit.waterfall.rates import transition_matrix, with_rates
 from steadfit.waterfall.skewness import skewness, with_counts
-from steadfit.waterfall.smoothing import TimeBasis, pooled_noise, spline_step
+from steadfit.waterfall.smoothing import NEIGHBOURS, TimeBasis, pooled_noise, spline_step
 from steadfit.waterfall.start import Start, first_guess
 
-MOST_PASSES = 40
+MOST_PASSES = 200
+"""Some ten do for most data. A burst that fills most of the observation takes many more."""
+SETTLING_PASSES = 13
+"""The most that are made before lines are looked for and the rates of anomalies are freed."""
 SETTLED = 0.04
 """The fit stops once a step moves the baseline and the noise by less than this share of σ."""
 
@@ -26,12 +32,20 @@ OPEN_FRACTION = 1e-3
 OPEN_SHARE = 0.01
 """Until the baseline is roughly right, each kind of run is taken to cover this share of cells."""
 
-DOUBT = 0.9
-"""Expected counts are lowered by this (a sparse prior), so no chance run vouches for itself."""
+QUIET_FLAGS = 1 / 300
+"""Data with few flags are judged steady as if they had this share more."""
 
-LEAST_CELLS = 0.3
-LEAST_SIGNAL = 8.0
-"""The χ² that a run must be able to reach within one chain."""
+NOISE_STEP = 0.5
+"""The longest step in the logarithm of the noise, beyond which Newton's method overshoots."""
+
+GAIN_SLOPE = 3.0
+"""In one step, the gain may grow so many times steeper than it is."""
+
+SOME_ROWS, FEW_ROWS = 4096, 64
+"""Enough to resolve every knot, and enough to tell how far the baseline moved."""
+
+FROZEN, FREE = 1e12, 1e-6
+"""The prior precisions of a drift that is not allowed, and of a channel's level."""
 
 
 class Fitted(NamedTuple):
@@ -67,14 +81,15 @@ def fit_baseline(
         leverage=1 / start.sample.valid.sum(0).clamp(min=1),
         line=start.stuck.double(),
         fraction=torch.tensor(OPEN_FRACTION) if fraction is None else fraction,
-        matrix=_matrix(cells, torch.full((len(chain.LENGTHS),), OPEN_SHARE)),
+        matrix=transition_matrix(cells, torch.full((len(chain.LENGTHS),), OPEN_SHARE)),
         excess=torch.ones(len(chain.RUNS)),
         step=start.step,
         skew=with_counts(None, start.step, start.noise, start.level),
     )
     z = state.residuals(start.sample).nan_to_num()
-    state = state.with_(
-        excess=excess_variance(state.histograms(z, start.sample.valid.double())),
+    state = replace(
+        state,
+        excess=excess_variance(histograms(z, start.sample.valid.double(), correlated)),
         # Intermittent interference shifts a median too, so for now only plain lines count.
         line=_lines(state, cells, start.stuck, state.noise)[0],
     )
@@ -84,58 +99,69 @@ def fit_baseline(
 def _iterated(state: Baseline, cells: Cells, start: Start, fit_fraction: bool) -> Fitted:
     settling, flagged, converged = True, 0.0, False
     for passes in range(1, MOST_PASSES + 1):
-        progress("fitting the baseline", passes / MOST_PASSES)
+        progress("fitting the baseline", passes / (passes + SETTLING_PASSES))
         sums = cells.reduce(state.sums)
         before, state = state, _maximised(state, sums, start, cells.arrays.yerr is not None)
         moved = _distance(before, state, sums)
         if settling:
-            settling = moved > SETTLED and passes <= MOST_PASSES // 3
+            settling = moved > SETTLED and passes <= SETTLING_PASSES
             if settling:
                 continue
-            state = state.with_(line=_lines(state, cells, start.stuck)[0])
+            state = replace(state, line=_lines(state, cells, start.stuck)[0])
         elif converged := moved < SETTLED and _steady(flagged, sums, cells):
             break
-        flagged, state = float(sums.flagged), _with_rates(state, sums, cells, fit_fraction)
+        flagged, state = float(sums.flagged), with_rates(state, sums, cells, fit_fraction)
     final = _under_lines(state, cells, start.stuck)
     return Fitted(final, sums.lone, sums.moves[1:, 0].sum(), passes, bool(converged))
 
 
 def _steady(before: float, sums: Sums, cells: Cells) -> bool:
-    return abs(float(sums.flagged) - before) < 1 + STEADY * (before + cells.used / 300)
+    return abs(float(sums.flagged) - before) < 1 + STEADY * (before + QUIET_FLAGS * cells.used)
 
 
 def _maximised(state: Baseline, sums: Sums, start: Start, errors_given: bool) -> Baseline:
-    """The M step: the shared gain first, then what is left for each channel."""
-    usual = (state.line < 0.5) & (sums.cells > 1)
-    slope = 3 * state.gain.diff().square().mean().sqrt()
+    """The M step."""
+    state, fitted = _with_levels(state, sums)
+    return state if errors_given else _with_noise(state, sums, start, sums.cells - fitted)
+
+
+def _with_levels(state: Baseline, sums: Sums) -> tuple[Baseline, Tensor]:
+    """The shared gain first, then what is left for each channel, and how many terms that took."""
+    slope = GAIN_SLOPE * state.gain.diff().square().mean().sqrt()
     step = spline_step(sums.shared_normal[0], sums.shared_pull[0], state.gain, slope)
-    rows = slice(None, None, max(len(state.basis.place) // 4096, 1))
+    rows = state.basis.some(SOME_ROWS)
     design, change = state.design(rows), state.basis.curve(step, rows)
     identity = torch.eye(design.shape[1])
     like_terms = torch.linalg.solve(design.T @ design + 1e-9 * identity, design.T @ change)
     terms = state.terms / state.noise.unsqueeze(1)
     pull = sums.pull - terms[:, :1] * (sums.normal @ like_terms)
-    ridge = _ridge(terms, pull, sums.normal, usual)
+    ridge = _ridge(terms, pull, sums.normal, _usual(state, sums))
     inverse = torch.linalg.inv(sums.normal + torch.diag(ridge))
     pull[:, 1:] -= ridge[1:] * terms[:, 1:]
     steps = (inverse @ pull.unsqueeze(2)).squeeze(2)
     fitted = (inverse * sums.normal).sum((1, 2))
-    state = state.with_(
+    return replace(
+        state,
         terms=(terms + steps) * state.noise.unsqueeze(1),
         gain=state.gain + step,
         leverage=fitted / sums.cells.clamp(min=1),
         excess=excess_variance(sums.histograms),
-    )
-    if errors_given:
-        return state
-    dof = sums.cells - fitted
+    ), fitted
+
+
+def _with_noise(state: Baseline, sums: Sums, start: Start, dof: Tensor) -> Baseline:
     variance = (state.noise.square() * sums.squares / dof).clamp(min=start.floor**2)
     noise, dof = pooled_noise(variance, dof, state.terms[:, 0])
     step = spline_step(sums.shared_normal[1], sums.shared_pull[1], state.noise_change, 0.0)
-    change = state.noise_change + step.clamp(-0.5, 0.5)
+    change = state.noise_change + step.clamp(-NOISE_STEP, NOISE_STEP)
     level = state.terms[:, 0] * state.gain.mean()
     skew = with_counts(skewness(sums.moments, noise, level), start.step, noise, level)
-    return state.with_(noise=noise, dof=dof, noise_change=change - change.mean(), skew=skew)
+    return replace(state, noise=noise, dof=dof, noise_change=change - change.mean(), skew=skew)
+
+
+def _usual(state: Baseline, sums: Sums) -> Tensor:
+    """The channels that measure the baseline."""
+    return (state.line < 0.5) & (sums.cells > 1)
 
 
 def _ridge(terms: Tensor, pull: Tensor, normal: Tensor, usual: Tensor) -> Tensor:
@@ -148,40 +174,9 @@ def _ridge(terms: Tensor, pull: Tensor, normal: Tensor, usual: Tensor) -> Tensor
     # Differenced or overlapping integrations alone can double the variance of the scores.
     chance = 2 + 7 / usual.sum().clamp(min=1).sqrt()
     ridge = precision.nanmedian(0).values / (variance - 1)
-    ridge = ridge.where(variance > chance, 1e12)
-    ridge[0] = 1e-6
+    ridge = ridge.where(variance > chance, FROZEN)
+    ridge[0] = FREE
     return ridge
-
-
-def _with_rates(state: Baseline, sums: Sums, cells: Cells, fit_fraction: bool) -> Baseline:
-    # Bright runs show how long they are. Those of single cells must not claim their neighbours.
-    inside, stayed = sums.moves[:, 1:].sum(0), sums.moves.diagonal()[1:]
-    measured = ((inside + 2) / (inside - stayed + 1)).clamp(max=64)
-    bright = torch.tensor([*(run.level == 0 for run in chain.RUNS), True])
-    lengths = torch.cat([torch.ones(1), measured.where(bright, torch.tensor(chain.LENGTHS))])
-    starts = torch.cat([sums.lone.view(1), sums.moves[1:, 0]])
-    # A run may also start in a missing cell, or be under way where a chain begins.
-    chains = cells.channels if cells.by_channel else cells.times
-    chances = cells.times * cells.channels + (lengths - 1) * chains
-    chances[0] = cells.used
-    shares = ((starts - DOUBT) * lengths).clamp(min=LEAST_CELLS) / chances
-    shares = shares / (2 * shares.sum()).clamp(min=1)  # most of the data must be clean
-    matrix = _matrix(cells, shares[1:], sums.moves[:, 1:], lengths[1:])
-    return state.with_(fraction=shares[0] if fit_fraction else state.fraction, matrix=matrix)
-
-
-def _matrix(
-    cells: Cells, shares: Tensor, exits: Tensor | float = 0.0, lengths: Tensor | None = None
-) -> Tensor:
-    """The chain's transitions, without runs that are too faint to be seen in chains so short."""
-    length = cells.times if cells.by_channel else cells.channels
-    seen = [run.level == 0 or length * run.level**2 >= LEAST_SIGNAL for run in chain.RUNS]
-    allowed = torch.tensor([True, *seen, True]).double().clamp(min=1e-8)
-    # Beforehand, a run is expected to end, or else to move to a neighbouring level.
-    states = torch.arange(len(allowed))
-    prior = 0.25 * ((states.unsqueeze(1) - states[1:]).abs() == 1)
-    prior[0] = 1.0
-    return chain.transitions(shares * allowed[1:], (prior + exits) * allowed.unsqueeze(1), lengths)
 
 
 def _lines(
@@ -201,14 +196,16 @@ def _under_lines(state: Baseline, cells: Cells, stuck: Tensor) -> Baseline:
     under = (line > 0.5) & ~stuck
     terms = state.terms.where(~under.unsqueeze(1), 0.0)
     terms[:, 0] = background.where(under, terms[:, 0])
-    around = running_median(state.noise.where((line < 0.5) & (cells.counts > 0), math.nan), 16)
+    around = running_median(
+        state.noise.where((line < 0.5) & (cells.counts > 0), math.nan), 2 * NEIGHBOURS
+    )
     noise = around.where(under & around.isfinite(), state.noise)
-    return state.with_(line=line, terms=terms, noise=noise)
+    return replace(state, line=line, terms=terms, noise=noise)
 
 
 def _distance(before: Baseline, after: Baseline, sums: Sums) -> float:
     """How far a step moved the baseline and the noise, in σ, for most channels."""
-    rows = slice(None, None, max(len(after.basis.place) // 64, 1))
+    rows = after.basis.some(FEW_ROWS)
     moved = after.design(rows) @ after.terms.T - before.design(rows) @ before.terms.T
     each = (moved / after.noise).square().mean(0).sqrt() + (after.noise / before.noise).log().abs()
-    return float(each.where((after.line < 0.5) & (sums.cells > 1), math.nan).nanquantile(0.9))
+    return float(each.where(_usual(after, sums), math.nan).nanquantile(0.9))

@@ -21,8 +21,11 @@ from steadfit import likelihoods
 from steadfit.problem.target import Target
 from steadfit.waterfall.blocks import Block
 from steadfit.waterfall.cells import added
-from steadfit.waterfall.likelihood import Flagging, Point, Tally, WaterfallTarget
+from steadfit.waterfall.likelihood import WEIGHTLESS, Flagging, Point, Tally, WaterfallTarget
 from steadfit.waterfall.quadratic import Quadratic, whitened_gain
+
+MOST_SHIFT = 5.0
+"""Of the log odds. Far from the reference, an unbounded correction would make a false peak."""
 
 
 class Near(NamedTuple):
@@ -69,8 +72,7 @@ def _sums(odds: Tensor, z: Tensor, gain: Tensor, valid: Tensor | None, hard: boo
 
 
 def _fold_block(block: Block, flagging: Flagging, reference: Point, count: int) -> Fold:
-    # A cell this far out has no weight, and its square might overflow.
-    z = flagging.standardised(block, reference)[0].clamp_(-1e6, 1e6)
+    z = flagging.standardised(block, reference)[0].clamp_(-WEIGHTLESS, WEIGHTLESS)
     odds = flagging.log_odds(z, flagging.sigma(block, reference)[0], reference.fraction)
     gain = whitened_gain(block)
     sums = _sums(odds, z, gain, None if block.complete else block.valid, flagging.form != "mixture")
@@ -125,7 +127,7 @@ class FoldedTarget(Target):
         return Sums(sums.totals - own.totals, *map(without, sums[1:], own[1:]))
 
     def log_likelihood(self, u: Tensor) -> Tensor:
-        point = self.full.point(u.transpose(0, 1).reshape(1, self.dim, -1))
+        point = self.full.point(u)
         reference, (squares, cross, gram) = self.reference, self.stacked
         change = (point.model - reference.model) / reference.sigma
         # A column for each weighting: how its sum of squares falls with the change, and rises.
@@ -148,7 +150,7 @@ class FoldedTarget(Target):
         and Σvη², where η is the rest of a cell's change."""
         doubt = self.sums.totals[2].clamp(min=1e-12)
         typical = (self.sums.totals[3] / doubt).clamp(1e-9, 1 - 1e-9)
-        mean = (first / doubt).clamp(-5, 5)
+        mean = (first / doubt).clamp(-MOST_SHIFT, MOST_SHIFT)
         variance = (second / doubt - mean.square()).clamp(0, 1)
         shift, odds = shift + mean, typical.logit()
         now = (odds + shift).sigmoid()

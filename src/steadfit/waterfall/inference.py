@@ -12,19 +12,31 @@ from steadfit.engines.mixture import Mixture
 from steadfit.engines.tempering import Population
 from steadfit.problem.priors import PriorSet
 from steadfit.problem.target import Target
-from steadfit.waterfall.approach import Guide, approach, noise_guess, sample_from
+from steadfit.waterfall.approach import approach, noise_guess, sample_from
 from steadfit.waterfall.averaging import time_averaged
 from steadfit.waterfall.folding import FoldedTarget
 from steadfit.waterfall.levels import other_levels
 from steadfit.waterfall.likelihood import Tally, WaterfallTarget
 from steadfit.waterfall.scouting import Scout
+from steadfit.waterfall.search import GUIDE_DRAWS, Guide, search
 
 FOLD_TOLERANCE = 0.1
 """The most by which the folded log likelihood may miss the full one, at the most extreme draws."""
-FIRST_EXACT_CELLS = 32
+PROBED_DRAWS, PROBED_CELLS = 1000, 2**16
+"""Those are sought among so many draws, of which the outermost get spectra of this many cells."""
+FIRST_EXACT_CELLS, GROWTH = 32, 8
+"""How many cells a fold keeps whole at first, and the factor on that when it fails."""
 MOST_FOLDS = 12
 FEW_ROWS = 3
+"""For each term. With no more, a fold costs as much as the cells do."""
 RIVALS = 32
+"""The draws that are compared on every cell, where the stand-in may prefer the wrong mode."""
+RIVAL_DROP, RIVAL_ERROR = 20.0, 3.0
+"""A draw within this of the best ln L, which a fold puts this much too low, is in another mode."""
+LEAST_SHARE = 0.05
+"""Of the proposal, for each mode that is kept."""
+ONE_STEP_DRAWS, ONE_STEP_BUDGET = (256, 2000), 2e8
+"""The bounds on the draws that are reweighted in one step, and their cost between those."""
 NEGLIGIBLE = 7.0
 """A mode whose ln evidence is this far below the best one's is dropped."""
 
@@ -65,10 +77,12 @@ def _over_levels(
     if not rivals:
         return best
     modes = [best.draws, *rivals]
-    shares = torch.cat([mode.log_evidence for mode in modes]).softmax(0).clamp(min=0.05)
+    shares = torch.cat([mode.log_evidence for mode in modes]).softmax(0).clamp(min=LEAST_SHARE)
     mixture = Mixture.blend([Mixture.matching(mode.u) for mode in modes], shares.tolist())
     population = replace(
-        Population.of(mixture.sample(2048)), mixture=mixture, log_evidence=best.draws.log_evidence
+        Population.of(mixture.sample(GUIDE_DRAWS)),
+        mixture=mixture,
+        log_evidence=best.draws.log_evidence,
     )
     return Inferred(sample_from(full, population, draws), full, "full", {"route": "several modes"})
 
@@ -86,7 +100,7 @@ def _scouted(full: WaterfallTarget, own: PriorSet | None) -> tuple[Guide, Tally]
     if own is None:
         guide = Guide(torch.zeros(1, 0, 1), torch.zeros(1, 0, 1), True)
     else:
-        guide = Guide.of(scout, scout.search(), own.dim)
+        guide = search(scout)
     tally = _first_tally(full, scout, guide.best)
     if not guide.single or (own is not None and full.flagging.general is not None):
         rivals = _rivals(full, guide, tally)
@@ -125,8 +139,9 @@ def _averaged(full: WaterfallTarget, own: PriorSet | None, draws: int) -> Inferr
     """
     fast = time_averaged(full)
     guide, tally = _scouted(fast, own)
-    first = _full(fast, guide, tally, max(draws, 2000)).draws
-    count = int(min(max(2e8 / full.cost, 256), 2000))
+    fewest, most = ONE_STEP_DRAWS
+    first = _full(fast, guide, tally, max(draws, most)).draws
+    count = int(min(max(ONE_STEP_BUDGET / full.cost, fewest), most))
     some = first.u[..., torch.randperm(first.u.shape[2])[:count]]
     slow = full.likelihood(some)
     log_weights = slow - fast.likelihood(some)
@@ -160,7 +175,7 @@ def _folded(full: WaterfallTarget, guide: Guide, tally: Tally, draws: int) -> In
             return Inferred(result, fold, "folding", figures | {"route": route})
         best = result.best.unsqueeze(-1)
         if fold.log_density(best) - fold.log_density(centre) < 2 * full.dim or folds % 3 == 0:
-            exact *= 8
+            exact *= GROWTH
         if 4 * exact > full.cells.used:
             return None
         dim = guide.u.shape[1]
@@ -171,13 +186,17 @@ def _folded(full: WaterfallTarget, guide: Guide, tally: Tally, draws: int) -> In
 def _has_rival(full: WaterfallTarget, fold: FoldedTarget, rivals: Tensor) -> bool:
     """Whether another mode fits about as well with other cells flagged. No one fold holds both."""
     true = full.likelihood(rivals)
-    return bool(((true > true.max() - 20) & (true - fold.likelihood(rivals) > 3)).any())
+    return bool(
+        ((true > true.max() - RIVAL_DROP) & (true - fold.likelihood(rivals) > RIVAL_ERROR)).any()
+    )
 
 
 def _fold_error(full: WaterfallTarget, fold: FoldedTarget, u: Tensor) -> float:
     """The largest difference from the full likelihood, at the draws where the fold is most
     strained: those with the farthest spectrum, the extreme rates and the most unlike noise."""
-    u = u[..., :: -(-u.shape[2] // 1000)]
+    u = u[..., :: -(-u.shape[2] // PROBED_DRAWS)]
+    outer = Mixture.matching(u).log_prob(u)[0].argsort()[: max(PROBED_CELLS // fold.size, 16)]
+    u = u[..., torch.cat([outer, u[0].argmin(1), u[0].argmax(1)])]
     point, reference = full.point(u), fold.reference
     change = (point.model - reference.model) / reference.sigma
     strains = [

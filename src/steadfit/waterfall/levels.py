@@ -9,43 +9,54 @@ import torch
 from torch import Tensor
 
 from steadfit import likelihoods
-from steadfit.waterfall.likelihood import Point, Tally, WaterfallTarget
+from steadfit.waterfall.approach import SATURATED
+from steadfit.waterfall.likelihood import WEIGHTLESS, Point, Tally, WaterfallTarget
 
 SAMPLE_CELLS = 2**13
-BINS = 128
-MARGIN = 0.3
-"""How far, for each cell, a lesser peak may lie below the best. Refitting the model lifts it."""
+SMALLEST = 0.02
+"""In σ. Smaller residuals share a bin."""
+BINS_AN_E_FOLD = 11
+NOISE_GRID = (1.2, -8, 28)
+"""The ratio and range of powers by which the known noise is multiplied."""
+RATE_HALVINGS = (1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 9, 12, 17)
+"""The grid of rates is finest where anomalies are common, since only there can they be noise."""
+SAME_LEVEL = 0.25
+"""A peak within this of the known one, in ln σ, is that one."""
+MARGIN, CHANCE = 0.3, 20.0
+"""How far a lesser peak may lie below the best: for each cell, since refitting the model lifts it,
+and in all."""
 
 
 def other_levels(full: WaterfallTarget, point: Point, known: Tally) -> list[Tally]:
     """Guesses at the modes other than the `known` one, from some residuals about `point`."""
-    if "scatter" not in full.priors.free or full.cells.arrays.yerr is not None:
+    if "scatter" not in full.priors.free:
         return []
-    block = full.cells.sample(max(SAMPLE_CELLS // full.cells.channels, 1))
-    size = (block.data - full.flagging.mean(block, point)[0]).abs()[block.valid] / known.sigma
-    size = size.nan_to_num(1e6).clamp(0.02, 1e6)
-    bins = ((size / 0.02).log() * (BINS / 12)).long()
-    counts = torch.bincount(bins).to(size.dtype)
-    size = (torch.bincount(bins, size.square()) / counts.clamp(min=1)).sqrt()
-    sigma = 1.2 ** torch.arange(-8.0, 28.0).view(-1, 1, 1)
-    fraction = _rates(full).view(-1, 1)
-    width = full.flagging.anomaly_range / known.sigma
-    terms = likelihoods.anomaly(size, 0.0, sigma, fraction, width, full.flagging.form)
-    profile, rate = (terms @ counts).max(1)
+    size, counts = _binned_residuals(full, point, known.sigma)
+    ratio, lowest, highest = NOISE_GRID
+    factors, rates = ratio ** torch.arange(float(lowest), highest), _rates(full)
+    width, form = full.flagging.anomaly_range / known.sigma, full.flagging.form
+    terms = likelihoods.anomaly(size, 0.0, factors[:, None, None], rates[:, None], width, form)
+    profile, best = (terms @ counts).max(1)
     inner = profile[1:-1]
     peaks = (inner > profile[:-2]) & (inner >= profile[2:])
-    peaks &= inner > profile.max() - MARGIN * counts.sum() - 20
-    peaks &= sigma[1:-1, 0, 0].log().abs() > 0.25
-    tallies = []
-    for peak in (peaks.nonzero().squeeze(1) + 1).tolist():
-        bad = full.cells.used * fraction[rate[peak], 0]
-        clean = full.cells.used - bad
-        tallies.append(Tally(clean, bad, clean * (sigma[peak, 0, 0] * known.sigma).square()))
-    return tallies
+    peaks &= inner > profile.max() - MARGIN * counts.sum() - CHANCE
+    peaks &= factors[1:-1].log().abs() > SAME_LEVEL
+    bad = full.cells.used * rates[best[1:-1][peaks]]
+    clean, sigma = full.cells.used - bad, known.sigma * factors[1:-1][peaks]
+    return list(map(Tally, clean, bad, clean * sigma.square()))
+
+
+def _binned_residuals(full: WaterfallTarget, point: Point, sigma: Tensor) -> tuple[Tensor, Tensor]:
+    """The rms size, in units of `sigma`, and the number of the residuals in each bin."""
+    block = full.cells.sample(max(SAMPLE_CELLS // full.cells.channels, 1))
+    size = (block.data - full.flagging.mean(block, point)[0]).abs()[block.valid] / sigma
+    size = size.nan_to_num(WEIGHTLESS).clamp(SMALLEST, WEIGHTLESS)
+    bins = (BINS_AN_E_FOLD * (size / SMALLEST).log()).long()
+    counts = torch.bincount(bins).to(size.dtype)
+    return (torch.bincount(bins, size.square()) / counts.clamp(min=1)).sqrt(), counts
 
 
 def _rates(full: WaterfallTarget) -> Tensor:
     """A grid over the rates of anomalies that the prior allows."""
-    ends = full.priors.named(torch.tensor([-20.0, 20.0]).expand(1, full.dim, 2))
-    grid = 0.5 * 2.0 ** -torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 5, 6, 8, 11, 16])
-    return grid.clamp(*ends["outlier_fraction"][0])
+    ends = full.priors.named(torch.tensor([-SATURATED, SATURATED]).expand(1, full.dim, 2))
+    return (0.5 ** torch.tensor(RATE_HALVINGS)).clamp(*ends["outlier_fraction"][0])

@@ -17,6 +17,12 @@ from steadfit.waterfall.cells import Cells
 from steadfit.waterfall.signal import Signal, combined
 
 NOISE_NAMES = ("scatter", "outlier_fraction", "extended_fraction")
+WEIGHTLESS = 1e6
+"""In σ. A cell this far out has no weight, and its square might overflow."""
+PRIOR_CELLS = 0.3
+"""The anomalies that are added to a tally, so that a rate of none has a logarithm."""
+PASS_DRAWS, PASS_VALUES = 4096, 2**22
+"""The most draws in one pass over the data, and the most values in their spectra."""
 CHAINS_A_STEP = 2**12
 """So many chains outweigh Python's overhead at each step, and their states stay in the cache."""
 STRETCH_CELLS = 2**15
@@ -49,7 +55,7 @@ class Tally(NamedTuple):
 
     @property
     def fraction(self) -> Tensor:
-        return ((self.bad + 0.3) / (self.clean + self.bad + 1)).clamp(max=0.49)
+        return ((self.bad + PRIOR_CELLS) / (self.clean + self.bad + 1)).clamp(max=0.49)
 
 
 @dataclass(frozen=True)
@@ -109,26 +115,33 @@ class Flagging:
         return values.movedim(1 if self.correlated == "time" else 2, 0)
 
     def _chain_likelihood(self, block: Block, point: Point) -> Tensor:
-        z, sigma = self.standardised(block, point), self.sigma(block, point)
-        steps = len(self._along(z))
-
-        def side_by_side(values: Tensor) -> Tensor:
-            """(steps, draws × chains), without copying what all steps share."""
-            values = self._along(values).expand(-1, *self._along(z).shape[1:])
-            return values.flatten(1).contiguous().expand(steps, -1)
-
-        fraction = side_by_side(point.fraction.view(-1, 1, 1))[0]
-        length = max(STRETCH_CELLS // len(fraction), 1)
-        cells = [z, sigma / self.anomaly_range, *([] if block.complete else [block.valid[None]])]
-        stretches = (
-            chain.emissions(residuals, uniform, fraction, valid[0] if valid else None)
-            for residuals, uniform, *valid in zip(
-                *(side_by_side(values).split(length) for values in cells), strict=True
-            )
+        errors = (
+            0.0 if block.yerr is None else block.kept(block.yerr.log().expand_as(block.data)).sum()
         )
-        errors = 0.0 if block.yerr is None else block.kept(block.yerr.log().expand_as(z[0])).sum()
         jacobian = block.valid.sum() * point.sigma.log() + errors
-        return chain.log_likelihood(stretches, _transitions(point)) - jacobian
+        return chain.log_likelihood(self._stretches(block, point), _transitions(point)) - jacobian
+
+    def _stretches(self, block: Block, point: Point) -> Iterator[Tensor]:
+        """The emissions of a few steps at a time, with the chains of all draws side by side."""
+        z = self._along(self.standardised(block, point))
+
+        def beside(values: Tensor) -> Tensor:
+            """(steps, draws × chains), without copying what all steps share."""
+            return (
+                self._along(values)
+                .expand(-1, *z.shape[1:])
+                .flatten(1)
+                .contiguous()
+                .expand(len(z), -1)
+            )
+
+        uniform = beside(self.sigma(block, point) / self.anomaly_range)
+        fraction, residuals = beside(point.fraction.view(-1, 1, 1))[0], z.flatten(1).contiguous()
+        valid = None if block.complete else beside(block.valid[None])
+        length = max(STRETCH_CELLS // len(fraction), 1)
+        for some in (slice(start, start + length) for start in range(0, len(z), length)):
+            counted = None if valid is None else valid[some]
+            yield chain.emissions(residuals[some], uniform[some], fraction, counted)
 
     def probability(self, block: Block, point: Point) -> Tensor:
         """Each cell's probability of being anomalous, (draws, rows, channels)."""
@@ -144,7 +157,7 @@ class Flagging:
 
     def tally(self, block: Block, point: Point) -> Tally:
         """For one draw, with every anomaly taken as lone."""
-        z = self.standardised(block, point).clamp_(-1e6, 1e6)
+        z = self.standardised(block, point).clamp_(-WEIGHTLESS, WEIGHTLESS)
         odds = self.log_odds(z, self.sigma(block, point), point.fraction)
         clean = block.kept(odds.neg_().sigmoid_())
         squares = block.kept(clean * z.square()).sum() * point.sigma[0] ** 2
@@ -167,8 +180,8 @@ class WaterfallTarget(Target):
         self.cost = cells.times * cells.channels * (12.0 if flagging.correlated else 2.0)
 
     def point(self, u: Tensor) -> Point:
-        """From unconstrained draws (1, dim, draws)."""
-        values = self.priors.constrain(u)[0]
+        """From unconstrained draws (starts, dim, draws), those of all starts in a row."""
+        values = self.priors.constrain(u).transpose(0, 1).flatten(1)
         count = len(self.signal.curve.names)
         noise = dict(zip(self.priors.names[count:], values[count:], strict=True))
         theta, ones = values[:count], torch.ones_like(values[0])
@@ -183,8 +196,8 @@ class WaterfallTarget(Target):
     def likelihood(self, u: Tensor) -> Tensor:
         """One pass over the data serves many draws."""
         draws = u.transpose(0, 1).reshape(1, self.dim, -1)
-        step = max(2**22 // (self.cells.channels * self.signal.terms), 1)
-        passes = (self.point(some) for some in draws.split(min(step, 4096), 2))
+        step = max(PASS_VALUES // (self.cells.channels * self.signal.terms), 1)
+        passes = map(self.point, draws.split(min(step, PASS_DRAWS), 2))
         totals = [self.cells.reduce(partial(self.flagging.log_likelihood, point=p)) for p in passes]
         return possible(torch.cat(totals)).view(len(u), -1)
 
@@ -202,6 +215,4 @@ class _BlockTarget(Target):
         self.size = block.data.numel()
 
     def log_likelihood(self, u: Tensor) -> Tensor:
-        draws = u.transpose(0, 1).reshape(1, self.dim, -1)
-        total = self.whole.flagging.log_likelihood(self.block, self.whole.point(draws))
-        return total.view(len(u), -1)
+        return self.whole.flagging.log_likelihood(self.block, self.whole.point(u)).view(len(u), -1)

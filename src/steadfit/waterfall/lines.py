@@ -21,9 +21,18 @@ FEWEST_CHANNELS = 8
 MAD_TO_SIGMA = 1.4826
 LINE_SIGMAS = 6.0
 EDGE_CAUTION = 3.0
+"""At the ends of the band, where only one side makes a guess, a line must be so much higher."""
+ROUGHNESS_REACH = 24
+"""The channels on each side from which the usual scatter is read, to about a sixth."""
+ROUNDING = 1e-9
+"""Relative. It keeps the rounding errors of a noiseless spectrum from looking like lines."""
 WIDEST_PLATEAU = 14
 LEAST_REPEATS = 8
 LONGEST_PERIOD = 256
+CLEAR_GAIN = 0.7
+"""A multiple of a comb's true period fits as well, so a period must cut the jaggedness to this."""
+LINE_SHARE = 0.02
+"""The largest bends of a spectrum, which are lines and say nothing of a comb."""
 
 
 class Lines(NamedTuple):
@@ -61,13 +70,13 @@ def jumps(place: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     steps, gaps = values.diff(), place.diff()
     size = steps - gaps * running_median(steps / gaps, 3)
     bends = torch.nn.functional.pad((steps / gaps).diff().abs(), (0, 1), value=math.nan)
-    usual = MAD_TO_SIGMA * running_median(bends, 24) * gaps / math.sqrt(2)
+    usual = MAD_TO_SIGMA * running_median(bends, ROUGHNESS_REACH) * gaps / math.sqrt(2)
     # Across a gap, anything may have happened.
-    usual = usual.fmax(1e-9 * values[1:].abs()) * (gaps / gaps.median()).clamp(min=1)
-    return size, (size.abs() / usual).nan_to_num(0.0, 0.0) * (len(steps) >= 8)
+    usual = usual.fmax(ROUNDING * values[1:].abs()) * (gaps / gaps.median()).clamp(min=1)
+    return size, (size.abs() / usual).nan_to_num(0.0, 0.0) * (len(steps) >= FEWEST_CHANNELS)
 
 
-def find_lines(spectrum: Tensor, error: Tensor, dips: bool = True) -> Lines:
+def find_lines(spectrum: Tensor, error: Tensor) -> Lines:
     """The lines in a `spectrum` whose channels have standard errors `error`; NaN is missing."""
     present = spectrum.isfinite().nonzero().squeeze(1)
     found = Lines(torch.zeros_like(spectrum), spectrum.clone(), error.clone())
@@ -76,8 +85,8 @@ def find_lines(spectrum: Tensor, error: Tensor, dips: bool = True) -> Lines:
     comb = _comb(spectrum)[present]
     values, error = spectrum[present] / comb, running_median(error[present] / comb, 8)
     place = present.to(spectrum.dtype)
-    reaches = [reach for reach in REACHES if 8 * reach <= len(present)]
-    tests = [_stand_out(place, values, error, reach, dips) for reach in reaches]
+    reaches = [reach for reach in REACHES if FEWEST_CHANNELS * reach <= len(present)]
+    tests = [_stand_out(place, values, error, reach) for reach in reaches]
     significance = torch.stack([test.significance for test in tests]).amax(0)
     significance = significance.maximum(_plateaus(place, values))
     roughness = tests[0].roughness
@@ -90,7 +99,7 @@ def find_lines(spectrum: Tensor, error: Tensor, dips: bool = True) -> Lines:
     return found
 
 
-def _stand_out(place: Tensor, values: Tensor, error: Tensor, reach: int, dips: bool) -> Lines:
+def _stand_out(place: Tensor, values: Tensor, error: Tensor, reach: int) -> Lines:
     half = reach // 2
     level = _windows(values, half).median(-1).values
 
@@ -101,11 +110,12 @@ def _stand_out(place: Tensor, values: Tensor, error: Tensor, reach: int, dips: b
 
     near, far = half + 1, half + 1 + reach
     left, right, between = through(-near, -far), through(near, far), through(-near, near)
-    roughness = MAD_TO_SIGMA * running_median((values - between).abs(), max(24, 4 * reach))
-    # The floor keeps the rounding errors of a noiseless spectrum from looking like lines.
-    roughness = roughness.fmax(error).fmax(1e-9 * values.abs())
+    roughness = MAD_TO_SIGMA * running_median(
+        (values - between).abs(), max(ROUGHNESS_REACH, 4 * reach)
+    )
+    roughness = roughness.fmax(error).fmax(ROUNDING * values.abs())
     above = values - left.fmax(right).fmax(between)
-    below = left.minimum(right).minimum(between) - values if dips else torch.zeros_like(above)
+    below = left.minimum(right).minimum(between) - values
     # At the ends only one side speaks, so judge it by how it does a little further in. A dip
     # there is the band's roll-off.
     inner = _shifted(values - right, near).where(left.isnan(), _shifted(values - left, -near))
@@ -154,13 +164,12 @@ def _comb(spectrum: Tensor) -> Tensor:
         steps = torch.nn.functional.pad(logs, (0, -count % period), value=math.nan).view(-1, period)
         shape = (steps - steps.nanmedian(1, keepdim=True).values).nanmedian(0).values
         trial = shape.nan_to_num().repeat(len(steps))[:count]
-        # A multiple of the true period fits as well, so only a clear gain counts.
-        if (jaggedness := _jaggedness(logs - trial)) < 0.7 * least:
+        if (jaggedness := _jaggedness(logs - trial)) < CLEAR_GAIN * least:
             comb, least = trial.exp(), jaggedness
     return comb
 
 
 def _jaggedness(values: Tensor) -> Tensor:
-    """The mean size of the second differences, without the largest fiftieth, which are lines."""
+    """The mean size of the second differences, with those of the lines capped."""
     bends = values.diff(n=2).abs()
-    return bends.clamp(max=bends.nanquantile(0.98)).nanmean()
+    return bends.clamp(max=bends.nanquantile(1 - LINE_SHARE)).nanmean()

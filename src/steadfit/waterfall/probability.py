@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from steadfit.waterfall.blocks import Block
-from steadfit.waterfall.likelihood import Flagging, Point, WaterfallTarget
+from steadfit.waterfall.likelihood import WEIGHTLESS, Flagging, Point, WaterfallTarget
 from steadfit.waterfall.quadratic import whitened_gain
 
 SURE = 9.0
@@ -16,6 +16,8 @@ MOST_DRAWS = 512
 LEAST_DRAWS = 64
 BLOCK_BUDGET = 2**21
 """Between those bounds, the draws times the near cells of a block."""
+SPECTRA_BUDGET = 2**19
+"""The draws times the size of their spectra."""
 ALL_CELLS_BUDGET = 4e6
 """The same where every cell is averaged, in units of a target's cost."""
 
@@ -26,7 +28,9 @@ def averaged_probability(full: WaterfallTarget, u: Tensor) -> Callable[[Block], 
     if flagging.general is not None or flagging.correlated:
         count = int(min(max(ALL_CELLS_BUDGET / full.cost, LEAST_DRAWS), MOST_DRAWS))
         return partial(_over_all_cells, flagging=flagging, draws=full.point(_thinned(u, count)))
-    count = min(max(2**22 // (full.cells.channels * full.signal.terms), LEAST_DRAWS), MOST_DRAWS)
+    count = min(
+        max(SPECTRA_BUDGET // (full.cells.channels * full.signal.terms), LEAST_DRAWS), MOST_DRAWS
+    )
     draws = full.point(_thinned(u, count))
     centre = Point(*(values.mean(0, keepdim=True) for values in draws))
     reach = (draws.model - centre.model).abs().amax(0) / centre.sigma
@@ -42,7 +46,9 @@ def averaged_probability(full: WaterfallTarget, u: Tensor) -> Callable[[Block], 
 
 
 def _thinned(u: Tensor, count: int) -> Tensor:
-    return u[..., :: -(-u.shape[2] // count)]
+    """Evenly spaced in the last parameter, a rate, on which the probabilities depend the most."""
+    count = min(count, u.shape[2])
+    return u[..., u[0, -1].argsort()[((torch.arange(count) + 0.5) * u.shape[2] / count).long()]]
 
 
 def _over_all_cells(block: Block, flagging: Flagging, draws: Point) -> Tensor:
@@ -58,13 +64,13 @@ def _over_near_cells(
     z, sigma = flagging.standardised(block, centre)[0], flagging.sigma(block, centre)[0]
     odds = flagging.log_odds(z, sigma, centre.fraction)
     moved = (whitened_gain(block).abs().amax(1) * reach[:, block.channels]).sum(0)
-    size = z.abs_().clamp_(max=1e6)
+    size = z.abs_().clamp_(max=WEIGHTLESS)
     play = torch.addcmul(SURE + moved.square(), size, torch.addcmul(moved, stretch, size))
     rows, channels = ((odds.abs() < play) & block.valid).nonzero().unbind(1)
     probability = odds.sigmoid_()
     if len(rows):
         near = block.cells(rows, channels)
         every = max(min(len(rows) * len(draws.sigma) // BLOCK_BUDGET, MOST_DRAWS // LEAST_DRAWS), 1)
-        some = Point(*(values[::every] for values in draws))
+        some = Point(*(values[every // 2 :: every] for values in draws))
         probability[rows, channels] = _over_all_cells(near, flagging, some)[0]
     return block.shown(probability)

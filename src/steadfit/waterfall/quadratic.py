@@ -35,12 +35,14 @@ class Quadratic(NamedTuple):
 
     def per_channel(self, change: Tensor) -> Tensor:
         """The sums (draws, channels) for changes (draws, terms, channels) of the spectra."""
-        total = self.squares
-        for term, gram in enumerate(self.gram):
-            slope = -2 * self.cross[term]
-            for other, entry in enumerate(gram):
-                slope = torch.addcmul(slope, entry, change[:, other])
-            total = torch.addcmul(total, slope, change[:, term])
+        terms = self.applied(change).sub_(self.cross, alpha=2) * change
+        return sum(terms.unbind(1), self.squares)
+
+    def applied(self, change: Tensor) -> Tensor:
+        """`gram` times changes (..., terms, channels), in each channel."""
+        total = self.gram[0] * change[..., :1, :]
+        for term in range(1, len(self.gram)):
+            total.addcmul_(self.gram[term], change[..., term, None, :])
         return total
 
     def best_change(self) -> Tensor:

@@ -5,18 +5,14 @@ a stand-in: a robust average of the channels' root-mean-square residuals. It slo
 bad channel counts for little, and near the solution it is the Gaussian likelihood of all the data.
 """
 
+import copy
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from steadfit.engines import weights
-from steadfit.engines.exploration import doubtful, explore, from_prior
-from steadfit.engines.pool import draw
-from steadfit.engines.tempering import Path, temper
 from steadfit.problem.priors import PriorSet
 from steadfit.problem.target import Target
 from steadfit.waterfall.blocks import Block
@@ -26,13 +22,22 @@ from steadfit.waterfall.quadratic import Quadratic, whitened_gain
 from steadfit.waterfall.signal import Signal, combined
 
 CLIP = 5.0
+"""In σ. Cells further than this from their channel's own fit are left out of the sums."""
 SAMPLE_ROWS = 48
-GENERAL_CELLS = 2**13
+"""For each term: enough for a channel's median and spread to a sixth of σ."""
+ROWS_A_TERM = 4
+"""A channel with fewer cannot show which of its cells to clip."""
+GENERAL_CELLS, GENERAL_ROWS = 2**13, 16
+"""The least that the search sees for a model that takes `time`."""
 POOR_FIT = 50.0
 """A channel that misses its own best fit by this χ² prompts a longer search."""
-FEW_PARTICLES = 128
+POOR_MEDIAN = 3.0
+"""So does a typical channel that misses it by this χ² for each term."""
 SOFTENING = 30.0
 """Up to so many σ, a channel's pull grows no weaker as it moves away."""
+ROBUST_ROUNDS = 20
+MODEL_STEP, PRIOR_STEP = 1e-7, 1e-4
+"""For first and for second differences, in widths of the prior: about √ε and its root."""
 
 
 class Clipped(NamedTuple):
@@ -45,7 +50,6 @@ class Scout(Target):
 
     def __init__(self, cells: Cells, signal: Signal, priors: PriorSet | None) -> None:
         self.signal, self.differentiable = signal, signal.differentiable
-        self.misfit: Callable[[Tensor], Tensor]
         self.known = cells.arrays.yerr is not None
         if priors is not None:
             self.priors = priors
@@ -53,6 +57,11 @@ class Scout(Target):
             self._fold(cells)
         else:
             self._subsample(cells)
+        self._weigh()
+
+    def _weigh(self) -> None:
+        self.size = self.sums.cross.numel()
+        self.cost = self.size * (self.signal.work + self.signal.terms)
         # Each channel is given one more cell, with the typical noise, so that its sum is never 0.
         self.floor = 1 / (self.counts + 1)
         self.scale = self.floor / self.variance
@@ -69,34 +78,73 @@ class Scout(Target):
         variance = (self.least / (spare - 2 / 3)).where(spare > 0, math.nan).nanmedian()
         self.variance = variance if variance > 0 else _rough_variance(sample, self.known)
         self.left_out = cells.used - self.counts.sum()
-        self.size = self.reference.numel()
-        self.cost = self.size * (self.signal.work + self.signal.terms)
-        self.misfit = self._folded_misfit
 
     def _subsample(self, cells: Cells) -> None:
-        self.sample = cells.sample(max(GENERAL_CELLS // cells.channels, 16))
+        """Here each cell of a few rows is its own channel."""
+        self.sample = cells.sample(max(GENERAL_CELLS // cells.channels, GENERAL_ROWS))
         self.variance = _rough_variance(self.sample, self.known)
         self.counts = self.sample.valid.flatten().double()
         self.least, self.left_out = torch.zeros_like(self.counts), torch.zeros(())
-        self.size = len(self.counts)
-        self.cost = self.size * (self.signal.work + 1)
-        self.misfit = self._sampled_misfit
+        self.sums = Quadratic(self.least, self.least[None], self.counts[None, None])
 
-    def _folded_misfit(self, theta: Tensor) -> Tensor:
-        return self.sums.per_channel(self.signal.spectra(theta) - self.reference)
+    def thinned(self, count: int, trial: Tensor) -> "Scout":
+        """The same on `count` channels, if there are many more and the model can do without them.
+        They are picked at random, since a regular comb would give a ripple an alias."""
+        used = self.counts.nonzero()[:, 0]
+        if self.signal.time is not None or len(used) < 2 * count:
+            return self
+        channels = used[torch.randperm(len(used))[:count]].sort().values
+        if (signal := self.signal.at(channels, self._theta(trial))) is None:
+            return self
+        thin = copy.copy(self)
+        thin.signal, thin.sums = signal, Quadratic(*(sums[..., channels] for sums in self.sums))
+        thin.reference, thin.counts = self.reference[:, channels], self.counts[channels]
+        thin._weigh()
+        return thin
 
-    def _sampled_misfit(self, theta: Tensor) -> Tensor:
-        """Here each cell is its own channel."""
-        residual = self.sample.whitened(self.sample.data - self.signal.mean(self.sample, theta))
-        return self.sample.kept(residual).square().flatten(1)
+    def change(self, theta: Tensor) -> Tensor:
+        """How far the model lies from each channel's own fit, (draws, terms, channels)."""
+        if self.signal.time is None:
+            return self.signal.spectra(theta) - self.reference
+        residual = self.sample.whitened(self.signal.mean(self.sample, theta) - self.sample.data)
+        return self.sample.kept(residual).flatten(1).unsqueeze(1)
+
+    def misfit(self, theta: Tensor) -> Tensor:
+        """Each channel's sum of squared residuals, (draws, channels)."""
+        return self.sums.per_channel(self.change(theta))
+
+    def _theta(self, u: Tensor) -> Tensor:
+        return self.priors.constrain(u).transpose(0, 1).flatten(1)
+
+    def _spreads(self, misfit: Tensor) -> tuple[Tensor, Tensor]:
+        """Each channel's rms residual in σ, and their geometric mean, so that no channel can
+        outvote the rest. It is softened, so that none can make a peak by fitting exactly."""
+        spread = torch.addcmul(self.floor, misfit.abs(), self.scale).sqrt()
+        return spread, ((spread + SOFTENING).log() @ self.shares).exp()
 
     def log_likelihood(self, u: Tensor) -> Tensor:
-        """A geometric mean, so no channel can outvote the rest, softened so that none can make a
-        peak of its own by fitting exactly."""
-        theta = self.priors.constrain(u).transpose(0, 1).flatten(1)
-        spread = torch.addcmul(self.floor, self.misfit(theta).abs(), self.scale).sqrt()
-        typical = ((spread + SOFTENING).log() @ self.shares).exp()
+        typical = self._spreads(self.misfit(self._theta(u)))[1]
         return ((SOFTENING + 1 - typical) * self.total).view(len(u), -1)
+
+    def gauss_newton(self, u: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density's slope and curvature at points (count, dim), as for reweighted least
+        squares. `widths` are the priors'."""
+        steps = torch.nn.functional.pad(widths.diag(), (1, 0))
+        changes = self.change(self._theta(u.unsqueeze(-1) + MODEL_STEP * steps))
+        change, moved = changes.unflatten(0, (len(u), -1)).tensor_split([1], 1)
+        spread, typical = self._spreads(self.sums.per_channel(change[:, 0]))
+        weight = (self.shares * self.scale) / (spread * (spread + SOFTENING))
+        weight = (self.total * typical.unsqueeze(1) * weight)[:, None, None]
+        effect = moved - change
+        weighted = (effect * weight).flatten(2)
+        pull = (self.sums.cross - self.sums.applied(change)).flatten(2)
+        slope = (weighted @ pull.mT)[..., 0] / (MODEL_STEP * widths)
+        bend = weighted @ self.sums.applied(effect).flatten(2).mT
+        prior = self.log_prior(u.unsqueeze(-1) + PRIOR_STEP * torch.cat([steps, -steps], 1))
+        ahead, behind = (side[:, 1:] - side[:, :1] for side in prior.chunk(2, 1))
+        slope += (ahead - behind) / (2 * PRIOR_STEP * widths)
+        bend = bend / (MODEL_STEP**2 * widths.outer(widths))
+        return slope, bend - torch.diag_embed((ahead + behind) / (PRIOR_STEP * widths) ** 2)
 
     def noise_at(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """A first guess at the noise and at the number of bad cells, for one set of parameters."""
@@ -112,28 +160,11 @@ class Scout(Target):
         excess = (self.misfit(self.priors.constrain(u)[0])[0] - self.least) / self.variance
         if self.signal.function is None:  # a built-in model has no second solution to miss
             return torch.zeros(1, dtype=torch.bool)
-        clipped = self.counts.median() >= 4 * self.signal.terms
+        clipped = self.counts.median() >= ROWS_A_TERM * self.signal.terms
         # A few bad channels are interference, unless the model has a narrow feature to place.
         if clipped and self.dim > 2:
             return (excess.max() > POOR_FIT).view(1)
-        return (excess[self.counts > 0].median() > 3 * self.signal.terms).view(1)
-
-    def search(self) -> Tensor:
-        """Draws (1, dim, draws) on the stand-in's peaks. A few do for a plain problem."""
-        if self.dim <= 2:
-            # Enough of them that a feature one channel wide can be hit.
-            count = max(FEW_PARTICLES * self.dim**2, min(len(self.signal.x) // 2, 1024))
-            population = temper(Path(self), from_prior(self, count))
-            if not doubtful(self, population):
-                return population.u
-        population = explore(self)
-        if population.mixture.components == 1:
-            return population.u
-        # A mode that was hunted down may be in the proposal, and not yet among the particles.
-        pool = draw(self, population.mixture, 4096)
-        if float(pool.efficiency()) < 0.05:
-            return population.u
-        return pool.take(weights.resample(pool.log_weights, 2048)).u
+        return (excess[self.counts > 0].median() > POOR_MEDIAN * self.signal.terms).view(1)
 
 
 def _own_fits(sample: Block, terms: int) -> tuple[Tensor, Tensor]:
@@ -145,14 +176,14 @@ def _own_fits(sample: Block, terms: int) -> tuple[Tensor, Tensor]:
         spectra = ratio.nanmedian(0).values.nan_to_num().unsqueeze(0)
     else:
         spectra, weight = torch.zeros(terms, data.shape[1]), valid
-        for _ in range(20):
+        for _ in range(ROBUST_ROUNDS):
             residual = data - (spectra.unsqueeze(1) * gain).sum(0)
             spectra = spectra + Quadratic.of(weight, residual, gain).best_change()
             size = (data - (spectra.unsqueeze(1) * gain).sum(0)).abs()
             scale = sample.shown(size).nanmedian(0).values.nan_to_num().clamp(min=1e-150)
             weight = valid / (1 + (size / (3 * scale)).square())
     size = sample.shown((data - (spectra.unsqueeze(1) * gain).sum(0)).abs())
-    enough = valid.sum(0) >= 4 * terms
+    enough = valid.sum(0) >= ROWS_A_TERM * terms
     spread = MAD_TO_SIGMA * size.nanmedian(0).values.where(enough, math.nan)
     reach = CLIP * spread.fmax(spread.nanmedian())
     return spectra, reach.where(enough & (reach > 0), math.inf)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -99,6 +99,17 @@ class Signal:
         values = values.reshape(theta.shape[1], self.terms, -1)
         return values if self.complete else values.where(self.used, 0.0)
 
+    def at(self, channels: Tensor, trial: Tensor) -> "Signal | None":
+        """The signal in some channels alone, if for `trial` parameters it is the same there."""
+        part = replace(self, x=self.x[channels], used=self.used[channels])
+        try:
+            same = part.spectra(trial).allclose(
+                self.spectra(trial)[..., channels], 1e-10, 0.0, True
+            )
+        except (RuntimeError, ValueError, IndexError):
+            return None  # It may hold an array as long as the whole band.
+        return part if same else None
+
     def mean(self, block: Block, theta: Tensor) -> Tensor:
         """The model in each cell, (draws, rows or 1, channels)."""
         if self.function is None or self.time is None:
@@ -111,28 +122,30 @@ class Signal:
         """Find out how a user's function can be run, and that it returns the right shape."""
         if self.function is None:
             return
-        channels = len(self.x)
-        if self.time is None:
-            try:
-                self.function.probe((self.x,), trial, (self.terms, channels)[self.terms == 1 :])
-            except InputError as error:
-                if "returns shape" not in str(error):
-                    raise
-                raise InputError(
-                    f"{error} gain has {self.terms} term(s). For a sum of terms, return "
-                    "torch.stack([f1, f2]) and pass gain=[G1, G2]."
-                ) from None
+        if self.time is not None:
+            self._probe_in_time(self.function, self.time, trial)
             return
+        try:
+            self.function.probe((self.x,), trial, (self.terms, len(self.x))[self.terms == 1 :])
+        except InputError as error:
+            if "returns shape" not in str(error):
+                raise
+            raise InputError(
+                f"{error} gain has {self.terms} term(s). For a sum of terms, return "
+                "torch.stack([f1, f2]) and pass gain=[G1, G2]."
+            ) from None
+
+    def _probe_in_time(self, function: ModelFunction, time: Tensor, trial: Tensor) -> None:
         if self.terms > 1:
             raise InputError(
                 "A model that takes `time` gives one value a cell, so gain has one term."
             )
-        times = self.time[:: -(-len(self.time) // 8)].unsqueeze(1)
-        self.function.probe((self.x, times), trial, (len(times), channels))
-        whole, part = (self.function((self.x, t), trial) for t in (times, times[len(times) // 2 :]))
+        times = time[:: -(-len(time) // 8)].unsqueeze(1)
+        function.probe((self.x, times), trial, (len(times), len(self.x)))
+        whole, part = (function((self.x, t), trial) for t in (times, times[len(times) // 2 :]))
         if not torch.allclose(whole[:, len(times) // 2 :], part, 1e-10, 0.0, equal_nan=True):
             raise InputError(
-                f"model {model_name(self.function.function)} is run on a few rows at a time, but "
+                f"model {model_name(function.function)} is run on a few rows at a time, but "
                 "its value in one row depends on the other times. Work out time.mean(), time[0] "
                 "and the like outside it."
             )

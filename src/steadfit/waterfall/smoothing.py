@@ -14,8 +14,18 @@ CELLS_A_KNOT = 100
 MOST_KNOTS = 256
 ROWS_A_DEGREE = 8
 HIGHEST_DEGREE = 12
-LONGEST_GAP = 20.0
+GAPS = (0.01, 20.0)
+"""The bounds on a step in time, in usual steps, so that the knots go where the data are."""
 MOST_DOF = 1000.0
+"""The most that a channel's neighbours can say about its noise."""
+NEIGHBOURS = 8
+"""The channels on each side whose noise is a guess at a channel's own."""
+TREND_REACH = 6.0
+"""How far, in ln variance, following the bandpass may move that guess: a level may be zero."""
+SURPRISE = 3.0
+"""A channel that differs from its neighbours by more than so many errors keeps its own noise."""
+STIFFNESS = (10.0, 1e11)
+"""The bounds on the variance of a spline's differences, in units of a coefficient's own."""
 
 
 def knot_intervals(rows: int, cells: int) -> int:
@@ -35,12 +45,15 @@ class TimeBasis:
 
     @classmethod
     def of(cls, time: Tensor, cells: int) -> "TimeBasis":
-        # A long pause is shortened, so that the knots go where the data are.
         steps = time.diff().abs()
-        steps = (steps / steps.median()).nan_to_num(1.0).clamp(0.01, LONGEST_GAP)
+        steps = (steps / steps.median()).nan_to_num(1.0).clamp(*GAPS)
         place = torch.cat([steps.new_zeros(1), steps.cumsum(0)])
         degree = min(len(time) // ROWS_A_DEGREE, HIGHEST_DEGREE)
         return cls(place / place[-1], knot_intervals(len(time), cells), degree)
+
+    def some(self, count: int) -> slice:
+        """At least so many of the rows, or all, evenly spread."""
+        return slice(None, None, max(len(self.place) // count, 1))
 
     def _local(self, rows: Index) -> tuple[Tensor, Tensor]:
         """The numbers and values (rows, 4) of the cubic B-splines that are not zero in a row."""
@@ -81,7 +94,9 @@ def spline_step(normal: Tensor, pull: Tensor, current: Tensor, slope: Tensor | f
     identity = torch.eye(len(current), dtype=current.dtype, device=current.device)
     weight = normal.diagonal().mean().clamp(min=1e-300)
     differences = identity.diff(dim=0)
-    penalty = differences.T @ differences / (weight * slope**2 + 10).clamp(max=1e11)
+    penalty = (
+        differences.T @ differences / (weight * slope**2 + STIFFNESS[0]).clamp(max=STIFFNESS[1])
+    )
     system = normal / weight + penalty + 1e-12 * identity
     return torch.linalg.solve(system, pull / weight - penalty @ current)
 
@@ -90,25 +105,30 @@ def pooled_noise(variance: Tensor, dof: Tensor, level: Tensor) -> tuple[Tensor, 
     """Each channel's noise, and the degrees of freedom with which that is known.
 
     A few rows say little about one channel, so its variance is drawn towards its neighbours', by
-    as much as the channels agree with each other (empirical Bayes). The noise may follow the
-    bandpass `level` or not: whichever leaves the channels more alike is used.
+    as much as the channels agree with each other (empirical Bayes).
     """
     half = dof.clamp(min=0.5) / 2
     logs = variance.log() - half.digamma() + half.log()
     logs = logs.where(logs.isfinite() & (dof >= 0.5), math.nan)
-    trends = torch.stack([torch.zeros_like(level), 2 * level.abs().clamp(min=1e-150).log()])
-    guesses = torch.stack([trend + running_median(logs - trend, 8) for trend in trends])
-    guesses = guesses.clamp(guesses[0] - 6, guesses[0] + 6)  # a level may be zero, and noise not
-    misses = (logs - guesses).abs()
-    guess = guesses[misses.clamp(max=3).nanmean(1).nan_to_num().argmin()]
-    guess = guess.where(guess.isfinite(), logs.nanmedian())
+    guess = _neighbours_guess(logs, level)
     chance = half.polygamma(1)
-    spread = (MAD_TO_SIGMA * running_median((logs - guess).abs(), 32)).square()
+    spread = (MAD_TO_SIGMA * running_median((logs - guess).abs(), 4 * NEIGHBOURS)).square()
     prior = 2 / (spread - chance).nan_to_num(1.0).clamp(min=2 / MOST_DOF)
     prior = prior.clamp(max=4 * dof.clamp(min=1))
-    # A channel that plainly differs from its neighbours keeps its own level.
     surprise = ((logs - guess).square() / (chance + 2 / prior)).nan_to_num()
-    prior = prior / (surprise / 9).clamp(min=1).square()
+    prior = prior / (surprise / SURPRISE**2).clamp(min=1).square()
     dof = dof.clamp(min=0)
     pooled = (prior * guess.exp() + dof * variance.nan_to_num()) / (prior + dof)
     return pooled.sqrt(), prior + dof
+
+
+def _neighbours_guess(logs: Tensor, level: Tensor) -> Tensor:
+    """Each channel's ln variance, from those around it. The noise may follow the bandpass `level`
+    or not: whichever leaves the channels more alike is used."""
+    trend = 2 * level.abs().clamp(min=1e-150).log()
+    flat = running_median(logs, NEIGHBOURS)
+    following = trend + running_median(logs - trend, NEIGHBOURS)
+    guesses = torch.stack([flat, following.clamp(flat - TREND_REACH, flat + TREND_REACH)])
+    misses = (logs - guesses).abs().clamp(max=TREND_REACH / 2)
+    guess = guesses[misses.nanmean(1).nan_to_num().argmin()]
+    return guess.where(guess.isfinite(), logs.nanmedian())

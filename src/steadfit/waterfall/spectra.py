@@ -4,31 +4,33 @@ import torch
 from torch import Tensor
 
 from steadfit.waterfall.blocks import Block
-from steadfit.waterfall.lines import FEWEST_CHANNELS, Lines, find_lines
+from steadfit.waterfall.lines import Lines, find_lines
 from steadfit.waterfall.skewness import count_step
 
-__all__ = ["FEWEST_CHANNELS", "background", "expected_lines", "probability", "roughness"]
 
+class Spectra:
+    """What is mapped over the blocks. So few rows are nearly always one block, searched once."""
 
-def _lines(block: Block) -> Lines:
-    data = block.shown(block.data)
-    # Sparse counts are mostly equal, and would show no noise at all.
-    errors = count_step(data) if block.yerr is None else block.yerr
-    rows = map(find_lines, data, errors.expand_as(data))
-    return Lines(*map(torch.stack, zip(*rows, strict=True)))
+    latest: tuple[Block, Lines] | None = None
 
+    def _lines(self, block: Block) -> Lines:
+        latest = self.latest
+        if latest is None or latest[0] is not block:
+            data = block.shown(block.data)
+            # Sparse counts are mostly equal, and would show no noise at all.
+            errors = count_step(data) if block.yerr is None else block.yerr
+            rows = map(find_lines, data, errors.expand_as(data))
+            self.latest = latest = block, Lines(*map(torch.stack, zip(*rows, strict=True)))
+        return latest[1]
 
-def probability(block: Block) -> Tensor:
-    return block.shown(_lines(block).probability)
+    def probability(self, block: Block) -> Tensor:
+        return block.shown(self._lines(block).probability)
 
+    def expected_lines(self, block: Block) -> Tensor:
+        return self.probability(block).nansum()
 
-def expected_lines(block: Block) -> Tensor:
-    return probability(block).nansum()
+    def background(self, block: Block) -> Tensor:
+        return self._lines(block).background
 
-
-def background(block: Block) -> Tensor:
-    return _lines(block).background
-
-
-def roughness(block: Block) -> Tensor:
-    return block.shown(_lines(block).roughness)
+    def roughness(self, block: Block) -> Tensor:
+        return block.shown(self._lines(block).roughness)

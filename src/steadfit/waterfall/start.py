@@ -12,9 +12,15 @@ from steadfit.waterfall.blocks import Block
 from steadfit.waterfall.cells import Cells
 from steadfit.waterfall.lines import MAD_TO_SIGMA, jumps, running_median
 from steadfit.waterfall.skewness import count_step
-from steadfit.waterfall.smoothing import TimeBasis, knot_intervals, pooled_noise, spline_step
+from steadfit.waterfall.smoothing import (
+    NEIGHBOURS,
+    TimeBasis,
+    knot_intervals,
+    pooled_noise,
+    spline_step,
+)
 
-SAMPLE_ROWS = 256
+SAMPLE_ROWS, FEWEST_ROWS = 256, 16
 SAMPLE_CELLS = 2**21
 FEWEST_FOR_BURSTS = 8
 """Fewer rows do not show what a usual one is."""
@@ -26,6 +32,8 @@ GAIN_SLOPE = 10.0
 """The gain may cross the rows' spread about so many times in an observation."""
 LEAST_GAIN = 0.05
 """A first gain that falls below this has followed noise, and the data are divided by it."""
+KNOWN_DOF = 1e9
+"""Of errors that are given."""
 MAD_EFFICIENCY = 0.37
 """A spread read from the median is as noisy as a variance from this share of the cells."""
 
@@ -47,7 +55,7 @@ class Start(NamedTuple):
 
 
 def first_guess(cells: Cells, basis: TimeBasis) -> Start:
-    block = cells.sample(max(min(SAMPLE_ROWS, SAMPLE_CELLS // cells.channels), 16))
+    block = cells.sample(max(min(SAMPLE_ROWS, SAMPLE_CELLS // cells.channels), FEWEST_ROWS))
     data, count = block.shown(block.data), block.valid.sum(0)
     level, spread = _centre_and_spread(data)
     step = count_step(data) * (block.yerr is None)
@@ -57,18 +65,25 @@ def first_guess(cells: Cells, basis: TimeBasis) -> Start:
     level = level.where(count > 0, level.nanmedian())
     if block.yerr is not None:
         noise = block.shown(block.yerr).nanmedian().expand_as(level)
-        return Start(block, gain, level, noise, torch.full_like(level, 1e9), floor, stuck, step)
+        return Start(
+            block, gain, level, noise, torch.full_like(level, KNOWN_DOF), floor, stuck, step
+        )
     variance = spread.clamp(min=floor).square().where(~stuck, math.nan) * count / (count - 1)
     noise, dof = pooled_noise(variance, MAD_EFFICIENCY * (count - 1), level)
     # Too low a noise grows in a pass or two. Too high a one hides what inflated it, and stays.
-    noise = noise.fmin(1.1 * running_median(noise, 4))
+    noise = noise.fmin(1.1 * running_median(noise, NEIGHBOURS // 2))
     unseen = (count == 0) & (cells.counts > 0)
     return Start(block, gain, level, noise.where(~unseen, cells.range), dof, floor, stuck, step)
 
 
 def _centre_and_spread(data: Tensor) -> tuple[Tensor, Tensor]:
-    centre = data.nanquantile(0.5, 0)
-    return centre, MAD_TO_SIGMA * (data - centre).abs().nanquantile(0.5, 0)
+    centre = _median(data)
+    return centre, MAD_TO_SIGMA * _median((data - centre).abs())
+
+
+def _median(data: Tensor) -> Tensor:
+    """Midway between the middle two, since torch's own takes the lower and its quantile sorts."""
+    return (data.nanmedian(0).values - data.neg().nanmedian(0).values) / 2
 
 
 def _resolution(block: Block, spread: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,12 +93,12 @@ def _resolution(block: Block, spread: Tensor, step: Tensor) -> tuple[Tensor, Ten
         raise InputError(
             "waterfall is constant in time, so its noise cannot be measured. Pass yerr, or one row."
         )
-    steps = gaps.where(gaps > 0, math.nan).nanquantile(0.0, 0)
+    steps = gaps.where(gaps > 0, math.inf).amin(0).nan_to_num(posinf=math.nan)
     digitised = 4 * (gaps == 0).sum(0) > count
     floor = (
-        step.expand_as(steps) if step else running_median(steps * digitised, 8)
+        step.expand_as(steps) if step else running_median(steps * digitised, NEIGHBOURS)
     ).nan_to_num() / 2
-    coarse = running_median(spread, 8) < 4 * floor
+    coarse = running_median(spread, NEIGHBOURS) < 4 * floor
     return floor, steps.isnan() & (count > 2) & ~coarse & (block.yerr is None)
 
 
