@@ -207,3 +207,24 @@ def test_the_bundled_tables_give_published_fits():
     assert_allclose(np.polyfit(data.x, data.y, 1, w=1 / data.yerr), [2.24, 34.05], atol=0.005)
     assert sf.datasets.tully_fisher(xerr=False).xerr is None
     assert sf.datasets.size_mass().valid.all()
+
+
+def test_a_large_covariance_is_made_symmetric_or_refused_at_the_entry():
+    x = np.arange(300.0)
+    cov = np.exp(-abs(x - x[:, None]) / 50) + np.eye(300)
+    cov[290, 3] += 1e-7
+    given = cov.copy()
+    np.testing.assert_array_equal(Data(x, x, cov=cov).cov, (given + given.T) / 2)
+    np.testing.assert_array_equal(cov, given)
+    cov[290, 200] += 1e-4
+    with pytest.raises(InputError, match=r"cov\[200, 290\].*symmetric"):
+        Data(x, x, cov=cov)
+    assert Data(x, np.where(x == 200, np.nan, x), cov=cov).counts()["used"] == 299
+
+
+def test_rows_in_lists_keep_their_gaps_and_masks():
+    masked = np.ma.array([3.0, 4.0], mask=[True, False])
+    for rows in ([[1, 2], [None, 4]], [np.array([1, 2]), masked], [(1, 2), [np.nan, 4]]):
+        np.testing.assert_array_equal(Data([0, 1], rows).y, [[1, 2], [np.nan, 4]])
+    nested = Data([[masked, [1.0, 2.0]]], [[1.0, 2.0]])
+    assert nested.valid.tolist() == [[False, True]]

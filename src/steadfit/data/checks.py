@@ -5,13 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from steadfit.errors import InputError
-
-# Correlations that were stored as float32, or printed to seven digits, still count as symmetric.
-SYMMETRY_TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -79,53 +75,3 @@ def drop_missing(valid: Tensor, values: Tensor, has_columns: bool = False) -> No
     if not math.isfinite(values.sum()):  # one pass settles the usual case
         finite = values * 0 == 0  # half the passes of isfinite
         valid &= finite.all(-1) if has_columns else finite
-
-
-def checked_covariance(cov: Tensor, valid: Tensor, places: Places) -> Tensor:
-    """The covariance, made exactly symmetric. A missing variance clears `valid` on its row."""
-    points = valid.shape[-1]
-    if cov.shape not in ((points, points), (*valid.shape, points)):
-        raise InputError(
-            f"cov has shape {tuple(cov.shape)}, but {points} points need ({points}, {points})."
-        )
-    variance = cov.diagonal(dim1=-2, dim2=-1)
-    drop_missing(valid, variance)
-    used = valid.any(0) if valid.ndim > variance.ndim else valid
-    places.refuse(used & (variance <= 0), "diag(cov)", variance, "cov must be positive definite.")
-    # Judge the correlations, so that the units of y do not matter.
-    sigma = variance.sqrt()
-    correlation = torch.where(
-        used[..., :, None] & used[..., None, :],
-        cov / sigma[..., :, None] / sigma[..., None, :],
-        torch.eye(points, dtype=cov.dtype, device=cov.device),
-    )
-    _refuse_entry(~correlation.isfinite(), "is missing, though both of its points are in use.")
-    _refuse_entry(
-        (correlation - correlation.mT).abs() > SYMMETRY_TOLERANCE,
-        "differs from its mirror image: cov must be symmetric.",
-    )
-    _require_positive_definite(correlation)
-    return (cov + cov.mT) / 2
-
-
-def _refuse_entry(bad: Tensor, reason: str) -> None:
-    if bad.any():
-        raise InputError(f"cov{bad.nonzero()[0].tolist()} {reason}")
-
-
-def _require_positive_definite(correlation: Tensor) -> None:
-    factor, failed_at = torch.linalg.cholesky_ex(correlation)
-    points = correlation.shape[-1]
-    # Rounding can leave a singular matrix with a tiny positive pivot.
-    singular = (
-        factor.diagonal(dim1=-2, dim2=-1).square() < 4 * points * torch.finfo(factor.dtype).eps
-    )
-    rows = torch.arange(1, points + 1, device=correlation.device)
-    bad = torch.where(failed_at[..., None] > 0, rows == failed_at[..., None], singular)
-    if bad.any():
-        *owner, row = bad.nonzero()[0].tolist()
-        raise InputError(
-            f"cov{owner or ''} is not positive definite: row {row} is a combination of the rows "
-            "before it, or is more than fully correlated with them. If this is a systematic "
-            "covariance, add the squared errors to its diagonal."
-        )

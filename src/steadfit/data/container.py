@@ -10,6 +10,7 @@ from torch import Tensor
 from steadfit.data import checks, uncertainties
 from steadfit.data.chunked import ChunkedCatalogue, is_dask
 from steadfit.data.convert import Device, as_tensor
+from steadfit.data.covariance import check_covariance
 from steadfit.data.indexing import as_labels, selected
 from steadfit.data.logarithm import logarithms
 from steadfit.data.units import error_in_unit, split_unit
@@ -158,10 +159,7 @@ class Data:
         upper = uncertainties.limit_mask(upper, "upper", self.y, self.valid, places)
         lower = uncertainties.limit_mask(lower, "lower", self.y, self.valid, places)
         if any_given:
-            self.valid.masked_fill_(
-                uncertainties.blank_bands(sides, self.y, upper, limit_nsigma), 0
-            )
-            upper &= self.valid
+            uncertainties.drop_blank_bands(self.valid, upper, sides, self.y, limit_nsigma)
             limits = upper | lower
             places.refuse(upper & lower, "y", self.y, "it is both an upper and a lower limit.")
             if sides:
@@ -186,7 +184,7 @@ class Data:
                     "cov cannot be combined with limits: correlated limits have no product form."
                 )
             cov = error_in_unit(cov, "cov", unit, "y", self.device, power=2)
-            cov = checks.checked_covariance(cov, self.valid, places)
+            check_covariance(cov, self.valid, places)
         vars(self).update(cov=cov)
 
     @property
@@ -211,12 +209,12 @@ class Data:
 
     def counts(self) -> dict[str, int]:
         """How many points there are, and how many are used, limits or left out."""
-        points, used = self.valid.numel(), int(self.valid.sum())
+        points, used = self.valid.numel(), int(self.valid.count_nonzero())
         return {
             "points": points,
             "used": used,
-            "upper_limits": int(self.upper.sum()),
-            "lower_limits": int(self.lower.sum()),
+            "upper_limits": int(self.upper.count_nonzero()),
+            "lower_limits": int(self.lower.count_nonzero()),
             "left_out": points - used,
         }
 

@@ -25,6 +25,8 @@ def as_tensor(value: Any, name: str, device: Device = None, *, copy: bool = Fals
             raise InputError(f"{name} must be real, not complex.")
         return value.to(device=device or value.device, dtype=torch.float64, copy=copy)
     if isinstance(value, list | tuple) and len(value) and _is_container(value[0]):
+        if (table := _plain_table(value)) is not None:
+            return torch.from_numpy(table).to(device or "cpu")
         return _stack([as_tensor(part, name, device) for part in value], name)
     tensor = torch.from_numpy(_as_array(value, name, copy))
     return tensor if device is None else tensor.to(device)
@@ -43,9 +45,29 @@ def as_mask(value: Any, name: str, device: Device = None) -> Tensor:
     return numbers
 
 
+def is_plain(value: Any, kinds: str) -> bool:
+    """Whether it has a NumPy dtype of one of these kinds, and no mask."""
+    dtype = getattr(value, "dtype", None)
+    masked = isinstance(value, np.ma.MaskedArray) or hasattr(value, "unmasked")
+    return isinstance(dtype, np.dtype) and dtype.kind in kinds and not masked
+
+
 def _is_container(value: Any) -> bool:
     """Whether NumPy, given a list of these, could drop a mask or fail to reach a device."""
     return isinstance(value, Tensor | list | tuple) or np.ndim(value) > 0
+
+
+def _plain_table(rows: list | tuple) -> np.ndarray | None:
+    """Equal rows of bare numbers, in one step. Any others are looked at one by one."""
+    if not set(map(type, rows)) <= {list, tuple, np.ndarray}:
+        return None
+    try:
+        table = np.array(rows)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    # Deeper down there could be masked arrays, whose masks NumPy has dropped.
+    plain = table.ndim == 2 and is_plain(table, "biuf")
+    return table.astype(np.float64, copy=False) if plain else None
 
 
 def _stack(parts: list[Tensor], name: str) -> Tensor:
@@ -72,7 +94,8 @@ def _as_array(value: Any, name: str, copy: bool) -> np.ndarray:
         plain = np.where(mask, "nan" if plain.dtype.kind in "SU" else np.nan, plain)
     try:
         # torch can share neither read-only memory nor negative strides.
-        fresh = copy or not plain.flags.writeable
+        shared = mask is None and not isinstance(value, list | tuple)
+        fresh = shared and (copy or not plain.flags.writeable)
         return np.array(plain, dtype=np.float64, order="C", copy=fresh or None)
     except (TypeError, ValueError):
         raise _not_numbers(plain, name) from None
@@ -85,7 +108,7 @@ def _unmask(value: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
         value, mask = np.ma.getdata(value), np.ma.getmaskarray(value)
     elif hasattr(value, "unmasked"):  # astropy's masked quantities
         value, mask = value.unmasked, np.asarray(value.mask)
-    elif hasattr(value, "isna"):  # pandas, whose NA has no float value
+    elif hasattr(value, "isna") and not is_plain(value, "biuf"):  # pandas's NA is not a float
         mask = np.asarray(value.isna())
     try:
         plain = np.asarray(value)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from steadfit.data.checks import Places, drop_missing, match_y
-from steadfit.data.convert import as_mask
+from steadfit.data.convert import as_mask, is_plain
 from steadfit.data.units import error_in_unit
 from steadfit.errors import InputError
 
@@ -35,8 +35,8 @@ def limit_mask(value: Any, name: str, y: Tensor, valid: Tensor, places: Places) 
     """Where the valid points are limits."""
     if value is None:
         return torch.zeros_like(valid)
-    if getattr(value, "dtype", None) == np.bool_ and type(value) is np.ndarray:
-        return valid & match_y(torch.tensor(value.copy(), device=y.device), name, y)
+    if is_plain(value, "b"):
+        return valid & match_y(torch.from_numpy(np.array(value)).to(y.device), name, y)
     flags = match_y(as_mask(value, name, y.device), name, y)
     places.refuse(
         valid & flags.isnan(),
@@ -59,13 +59,13 @@ def check_nsigma(limit_nsigma: Any, has_errors: bool) -> None:
         )
 
 
-def blank_bands(
-    sides: list[Tensor], y: Tensor, upper: Tensor, limit_nsigma: float | None
-) -> Tensor:
-    """Where a catalogue has an nσ limit of zero with no noise: its way to write "not observed"."""
-    if y.ndim == 1 or limit_nsigma is None or math.isinf(limit_nsigma):
-        return torch.zeros_like(upper)
-    return upper & (y == 0) & ~(sides[0] > 0)
+def drop_blank_bands(
+    valid: Tensor, upper: Tensor, sides: list[Tensor], y: Tensor, limit_nsigma: float | None
+) -> None:
+    """An nσ limit of zero with no noise is a catalogue's way to write "not observed"."""
+    if y.ndim == 2 and limit_nsigma is not None and math.isfinite(limit_nsigma):
+        valid &= ~upper | (y != 0) | (sides[0] > 0)
+        upper &= valid
 
 
 def with_limit_noise(
@@ -77,9 +77,9 @@ def with_limit_noise(
     places: Places,
 ) -> list[Tensor]:
     """The errors, with one symmetric noise on each limit."""
-    limits = upper | lower
-    if len(sides) == 1 and sides[0].min().item() > 0 and math.isfinite(sides[0].sum()):
+    if len(sides) == 1 and sides[0].amin() > 0 and math.isfinite(sides[0].sum()):
         return sides
+    limits = upper | lower
     for side in sides:
         places.refuse(limits & (side < 0) & side.isfinite(), "yerr", side, "noise is not negative.")
     noise = sides[0] if len(sides) == 1 else (sides[0] + sides[1]) / 2
@@ -111,9 +111,9 @@ def check_yerr(sides: list[Tensor], valid: Tensor, limits: Tensor | None, places
     """Clear `valid` where an error is missing, and refuse those that are zero or negative."""
     for side in sides:
         drop_missing(valid, side)
-    detected = valid if limits is None else valid & ~limits
     for side in sides:
-        if not side.min().item() > 0:
+        if not side.amin() > 0:
+            detected = valid if limits is None else valid & ~limits
             places.refuse(
                 detected & (side <= 0),
                 "yerr",

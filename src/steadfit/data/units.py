@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from steadfit.data.convert import Device, as_tensor
@@ -66,6 +67,8 @@ def _unit_of(value: Any) -> Any:
 def _unit_of_parts(value: Any) -> Any:
     """The first unit in a list of quantities, which the whole list then takes."""
     if not isinstance(value, list | tuple) or not value or not hasattr(value[0], "__len__"):
+        return None
+    if set(map(type, value)) <= {list, tuple, np.ndarray}:
         return None
     return next((unit for unit in map(_unit_of, value) if unit is not None), None)
 
