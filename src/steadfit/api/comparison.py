@@ -17,6 +17,9 @@ from steadfit.results.posterior import Posterior
 if TYPE_CHECKING:
     from astropy.table import Table
 
+OPEN_RANGE = 1e4
+"""A prior's range with one end is given another, so many errors from the posterior."""
+
 
 def compare(results: Mapping[str, Result]) -> "Table":
     """Evidence, AIC and BIC side by side: an astropy table with a row for each result, in order.
@@ -24,8 +27,8 @@ def compare(results: Mapping[str, Result]) -> "Table":
     `log_bayes_factor` is against the highest evidence, and `delta_aic` and `delta_bic` against the
     lowest, so the best model has 0. An `Estimate` has no evidence. A `Posterior`'s AIC and BIC come
     from maximising its likelihood within the range of its priors, and are NaN if that fails.
-    For catalogues, each cell holds one
-    number for each object. Results for different y, errors or limits are refused.
+    For catalogues, each cell holds one number for each object. Results for different y, errors or
+    limits are refused.
 
     >>> import steadfit as sf
     >>> data = sf.datasets.hogg2010()[4:]
@@ -40,17 +43,8 @@ def compare(results: Mapping[str, Result]) -> "Table":
             'compare takes a dict of results, such as {"line": first, "curve": second}.'
         )
     _require_same_data(results)
-    rows = [_figures(result) for result in results.values()]
-    shape = next(iter(next(iter(results.values())).values.values())).shape
-    evidence, error, aic, bic = (
-        np.stack(
-            [
-                np.broadcast_to(cell.cpu() if isinstance(cell, Tensor) else cell, shape)
-                for cell in column
-            ]
-        ).astype(float)
-        for column in zip(*rows, strict=True)
-    )
+    figures = torch.stack([_figures(result) for result in results.values()], 1)
+    evidence, error, aic, bic = figures.numpy()
     table = Table(
         {
             "name": [str(name) for name in results],
@@ -75,10 +69,12 @@ def _require_same_data(results: Mapping[str, Result]) -> None:
             raise InputError(
                 f"results[{name!r}] is a {type(result).__name__}, not the result of a fit."
             )
-    (first_name, first), *others = ((name, result.observed()) for name, result in results.items())
-    for name, observed in others:
-        for part in first | observed:
-            if not _same(first.get(part), observed.get(part)):
+    (first_name, first), *others = results.items()
+    wanted = first.observed()
+    for name, result in others:
+        observed = result.observed()
+        for part in wanted | observed:
+            if not _same(wanted.get(part), observed.get(part)):
                 why = " A Gaussian population makes x part of the data." if part == "x" else ""
                 raise InputError(
                     f"{first_name!r} and {name!r} were fitted to different data (their {part} "
@@ -87,19 +83,21 @@ def _require_same_data(results: Mapping[str, Result]) -> None:
 
 
 def _same(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None:
+    if first is None or second is None or first is second:
         return first is second
-    return torch.equal(first.cpu().nan_to_num(), second.cpu().nan_to_num())
+    first, second = first.cpu(), second.cpu()
+    return torch.equal(first, second) or torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
-def _figures(result: Result) -> tuple[Tensor | float, ...]:
-    """The evidence, its error, the AIC and the BIC."""
-    if isinstance(result, Estimate):
-        return math.nan, math.nan, result.aic, result.bic
-    assert isinstance(result, Posterior)
-    best = _maximum_likelihood(result)
-    criteria = (math.nan, math.nan) if best is None else (best.aic, best.bic)
-    return result.log_evidence, result.log_evidence_error, *criteria
+def _figures(result: Result) -> Tensor:
+    """The evidence, its error, the AIC and the BIC, along a first axis."""
+    unknown = torch.full(result.cov.shape[:-2], math.nan, dtype=torch.float64, device="cpu")
+    evidence, best = (unknown, unknown), result if isinstance(result, Estimate) else None
+    if isinstance(result, Posterior):
+        evidence = result.log_evidence, result.log_evidence_error
+        best = _maximum_likelihood(result)
+    criteria = (unknown, unknown) if best is None else (best.aic, best.bic)
+    return torch.stack([figure.to(unknown) for figure in (*evidence, *criteria)])
 
 
 def _maximum_likelihood(posterior: Posterior) -> Estimate | None:
@@ -107,11 +105,8 @@ def _maximum_likelihood(posterior: Posterior) -> Estimate | None:
         return None
     priors: dict[str, Any] = dict(posterior.fixed)
     for name, ends in posterior.support.items():
-        # A range with one end gets another far beyond the posterior.
-        value, reach = (
-            posterior.values[name].nan_to_num(),
-            1e4 * posterior.errors[name].nan_to_num(1.0),
-        )
+        value = posterior.values[name].nan_to_num()
+        reach = OPEN_RANGE * posterior.errors[name].nan_to_num(1.0)
         low = torch.where(ends["lower"].isfinite(), ends["lower"], value - reach)
         high = torch.where(ends["upper"].isfinite(), ends["upper"], value + reach)
         priors[name] = torch.distributions.Uniform(low, high, validate_args=False)

@@ -1,115 +1,175 @@
-"""Profile-likelihood intervals, for all objects and both sides at once."""
+"""Profile-likelihood intervals, for all objects, parameters and both sides at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from steadfit.engines.curvature import SATURATED, inverse_root
-from steadfit.engines.optimizer import NONLINEAR_STEP, holding, maximize
+from steadfit.engines.optimizer import NONLINEAR_STEP, maximize
 from steadfit.problem.target import Target
 
 ROUNDS = 60
 EXPANSIONS = 24
+"""A bound that so many doublings of the distance have not passed is infinite."""
 PRECISION = 1e-5
 """In standard errors."""
+JUMP = 1e-9
+"""A bracket narrower than this fraction of its distance holds a jump, which is the bound."""
+OVERSHOOT, LONGEST_GROWTH = 1.02, 4.0
+"""An extrapolation aims just past the bound, so as to bracket it, but trusts no great leap."""
+FAR_OUT = 30.0
+"""From a logarithm beyond this, which may be an ordinary value in odd units, a search goes on."""
 
 
-def profile_bounds(target: Target, start: Tensor, row: int, sigmas: float, folded: bool) -> Tensor:
+def profile_bounds(
+    target: Target, start: Tensor, rows: Sequence[int], folded: Sequence[bool], sigmas: float
+) -> Tensor:
     """Where the density, maximised over the other numbers, has fallen by sigmas² / 2.
 
-    Returns (objects, 2) values of u[row], which are infinite where it never falls so far and NaN
-    where the search failed. A `folded` number is an absolute value, and stops at zero.
+    Returns (objects, rows, 2) values of u[row], which are infinite where it never falls so far and
+    NaN where the search failed. A `folded` number is an absolute value, and stops at zero.
     """
-    if folded:
-        start = torch.where(torch.arange(start.shape[1]) == row, start.abs(), start)
-    objects = torch.arange(len(start)).repeat_interleave(2)
-    top = maximize(target, start).take(objects)
-    both = target.select(objects)
-    side = torch.tensor([-1.0, 1.0]).repeat(len(start))
-    origin = top.u[:, row]
-    distance, lean = _first_step(target, top.curvature, origin, row, sigmas)
-    reach = torch.full_like(origin, torch.inf)
-    if target.priors.nonlinear[row]:
-        reach = (SATURATED + 60 * (origin.abs() > 30) - side * origin).clamp(min=1.0)
-    if folded:
-        reach = torch.where(side < 0, origin.abs(), reach)
-
-    held = holding(torch.arange(target.dim) == row)
-    # The bracket: each end's distance, and its excess over the wanted number of sigmas.
-    inner, inner_excess = torch.zeros_like(origin), torch.full_like(origin, -sigmas)
-    outer, outer_excess = torch.full_like(origin, torch.inf), torch.full_like(origin, torch.inf)
-    anchor, bound = top.u.clone(), torch.full_like(origin, torch.nan)
-    active = top.converged.clone()
+    start = start.clone()
+    absolute = torch.tensor(rows)[torch.tensor(folded)]
+    start[:, absolute] = start[:, absolute].abs()
+    searches = _Searches.begun(target, start, torch.tensor(rows), torch.tensor(folded), sigmas)
+    bounds = torch.full((len(start) * len(rows) * 2,), torch.nan)
     for attempt in range(ROUNDS):
-        index = active.nonzero().squeeze(1)
-        if not len(index):
+        if not len(searches.place):
             break
-        distance = torch.minimum(distance, reach)
-        u = anchor + lean * (side * (distance - inner)).unsqueeze(1)
-        u[:, row] = origin + side * distance
-        some = both.select(index)
-        found = maximize(
-            some,
-            _better(some, u[index], anchor[index], row),
-            derivatives=held,
-            tolerance=1e-8,
-            iterations=50,
-        )
-        excess = torch.zeros_like(origin)
-        excess[index] = (2 * (top.value[index] - found.value)).clamp(min=0).sqrt() - sigmas
-        within, beyond = active & (excess < 0), active & (excess >= 0)
-        anchor[index] = torch.where(within[index, None], found.u, anchor[index])
-        inner, inner_excess = (
-            torch.where(within, distance, inner),
-            torch.where(within, excess, inner_excess),
-        )
-        outer, outer_excess = (
-            torch.where(beyond, distance, outer),
-            torch.where(beyond, excess, outer_excess),
-        )
-        done = active & ((excess.abs() < PRECISION) | (outer - inner < 1e-9 * inner))
-        open_ended = within & outer.isinf() & ((distance >= reach) | (attempt >= EXPANSIONS))
-        bound = torch.where(done, origin + side * distance, bound)
-        bound = torch.where(
-            open_ended, torch.where(folded & (side < 0), 0.0, side * torch.inf), bound
-        )
-        active &= ~(done | open_ended)
-        distance = _next_distance(inner, inner_excess, outer, outer_excess, sigmas, attempt)
-    return bound.view(-1, 2)
+        excess = searches.tried(target, sigmas)
+        found, ended = searches.ended(excess, attempt)
+        bounds[searches.place[ended]] = found[ended]
+        searches = searches.take(~ended)
+        searches.distance = searches.next_distance(sigmas, attempt).minimum(searches.reach)
+    return bounds.view(len(start), len(rows), 2)
 
 
-def _first_step(
-    target: Target, curvature: Tensor, origin: Tensor, row: int, sigmas: float
-) -> tuple[Tensor, Tensor]:
-    """The distance that the curvature predicts, and how the other numbers follow on the way."""
-    root = inverse_root(curvature)[0]
-    column = (root @ root[:, row].unsqueeze(-1))[..., 0]
-    variance = column[:, row]
-    fallback = 0.1 * origin.abs() + (origin == 0)
-    distance = torch.where(variance > 0, sigmas * variance.sqrt(), fallback)
-    if target.priors.nonlinear[row]:
-        distance = distance.clamp(max=NONLINEAR_STEP)
-    return distance, (column / variance.unsqueeze(1)).nan_to_num(0.0, 0.0, 0.0)
+@dataclass
+class _Searches:
+    """One row for each bound that is still sought. Distances are from the top, along `side`."""
+
+    place: Tensor
+    owner: Tensor
+    held: Tensor
+    """A mask of the number that is profiled."""
+    side: Tensor
+    origin: Tensor
+    peak: Tensor
+    reach: Tensor
+    limit: Tensor
+    """The bound, if the density has not fallen far enough by `reach`."""
+    lean: Tensor
+    """How all the numbers follow the held one, by the curvature at the top."""
+    anchor: Tensor
+    """The best point at the distance `inner`."""
+    distance: Tensor
+    inner: Tensor
+    outer: Tensor
+    inner_excess: Tensor
+    outer_excess: Tensor
+    """The ends of the bracket, and by how many sigmas each is past the bound."""
+
+    @classmethod
+    def begun(
+        cls, target: Target, start: Tensor, rows: Tensor, folded: Tensor, sigmas: float
+    ) -> Self:
+        top = maximize(target, start)
+        place = torch.arange(len(start) * len(rows) * 2)
+        owner, which, side = place // (2 * len(rows)), place // 2 % len(rows), place % 2 * 2 - 1.0
+        row, stops_at_zero = rows[which], folded[which] & (side < 0)
+        root = inverse_root(top.curvature)[0]
+        column = (root @ root.mT)[owner, row]
+        origin, variance = top.u[owner, row], column[place, row]
+        # With no curvature to go by, a tenth of the value is as good a first step as any.
+        distance = torch.where(variance > 0, sigmas * variance.sqrt(), origin.abs() / 10)
+        distance = distance.masked_fill(distance == 0, 1.0)
+        saturates = target.priors.nonlinear[row]
+        distance = torch.where(saturates, distance.clamp(max=NONLINEAR_STEP), distance)
+        end = SATURATED + 2 * FAR_OUT * (origin.abs() > FAR_OUT)
+        reach = torch.where(saturates, (end - side * origin).clamp(min=1.0), torch.inf)
+        reach = torch.where(stops_at_zero, origin.abs(), reach)
+        return cls(
+            place=place,
+            owner=owner,
+            held=torch.arange(target.dim) == row.unsqueeze(1),
+            side=side,
+            origin=origin,
+            peak=top.value[owner],
+            reach=reach,
+            limit=(side * torch.inf).masked_fill(stops_at_zero, 0.0),
+            lean=(column / variance.unsqueeze(1)).nan_to_num(0.0, 0.0, 0.0),
+            anchor=top.u[owner],
+            distance=distance.minimum(reach),
+            inner=torch.zeros_like(origin),
+            outer=torch.full_like(origin, torch.inf),
+            inner_excess=torch.full_like(origin, -sigmas),
+            outer_excess=torch.full_like(origin, torch.inf),
+        ).take(top.converged[owner])
+
+    def take(self, chosen: Tensor) -> Self:
+        return type(self)(*(getattr(self, each.name)[chosen] for each in fields(self)))
+
+    @property
+    def position(self) -> Tensor:
+        return self.origin + self.side * self.distance
+
+    def tried(self, target: Target, sigmas: float) -> Tensor:
+        """Climb at each `distance`, narrow the brackets, and return the excess found there."""
+        problems = _Holding(target.select(self.owner), self.held)
+        found = maximize(problems, self._start(problems), tolerance=1e-8, iterations=50)
+        excess = (2 * (self.peak - found.value)).clamp(min=0).sqrt() - sigmas
+        within = excess < 0
+        self.anchor = torch.where(within.unsqueeze(1), found.u, self.anchor)
+        self.inner = torch.where(within, self.distance, self.inner)
+        self.outer = torch.where(within, self.outer, self.distance)
+        self.inner_excess = torch.where(within, excess, self.inner_excess)
+        self.outer_excess = torch.where(within, self.outer_excess, excess)
+        return excess
+
+    def _start(self, target: Target) -> Tensor:
+        """The better start: with the other numbers moved as predicted, or left where they were."""
+        moved = self.anchor + self.lean * (self.side * (self.distance - self.inner)).unsqueeze(1)
+        position = self.position.unsqueeze(1)
+        leaning, still = (torch.where(self.held, position, u) for u in (moved, self.anchor))
+        values = target.log_density(torch.stack([leaning, still], 2), jacobian=False)
+        return torch.where(values[:, :1] >= values[:, 1:], leaning, still)
+
+    def ended(self, excess: Tensor, attempt: int) -> tuple[Tensor, Tensor]:
+        """The bounds, and which of them are final."""
+        done = (excess.abs() < PRECISION) | (self.outer - self.inner < JUMP * self.inner)
+        endless = self.outer.isinf() & ((self.distance >= self.reach) | (attempt >= EXPANSIONS))
+        return torch.where(endless, self.limit, self.position), done | endless
+
+    def next_distance(self, sigmas: float, attempt: int) -> Tensor:
+        """Extrapolate until the bound is bracketed, then interpolate, bisecting now and then."""
+        growth = OVERSHOOT * sigmas / (self.inner_excess + sigmas)
+        grown = self.inner * growth.clamp(1.0 if attempt < 2 else 2.0, LONGEST_GROWTH)
+        share = self.inner_excess / (self.inner_excess - self.outer_excess)
+        if attempt % 3 == 2:
+            # Interpolation creeps if one end is far past the bound, or the profile bends sharply.
+            share = torch.where((share < 0.02) | (attempt > 4), 0.5, share)
+        between = self.inner + (self.outer - self.inner) * share.clamp(min=1e-6)
+        return torch.where(self.outer.isinf(), grown, between)
 
 
-def _better(target: Target, leaning: Tensor, anchor: Tensor, row: int) -> Tensor:
-    """The better start: with the other numbers moved as predicted, or left where they were."""
-    still = torch.where(torch.arange(anchor.shape[1]) == row, leaning, anchor)
-    values = target.log_density(torch.stack([leaning, still], 2), jacobian=False)
-    return torch.where(values[:, :1] >= values[:, 1:], leaning, still)
+class _Holding(Target):
+    """A target on which each start keeps its own `held` number where it is."""
 
+    def __init__(self, target: Target, held: Tensor) -> None:
+        self.target, self.held = target, held
+        self.priors, self.objects, self.size = target.priors, target.objects, target.size
 
-def _next_distance(
-    inner: Tensor,
-    inner_excess: Tensor,
-    outer: Tensor,
-    outer_excess: Tensor,
-    sigmas: float,
-    attempt: int,
-) -> Tensor:
-    """Extrapolate until the bound is bracketed, then interpolate, bisecting now and then."""
-    grown = inner * (1.02 * sigmas / (inner_excess + sigmas).clamp(min=1e-9)).clamp(max=4.0)
-    grown = torch.maximum(grown, inner * (1.0 if attempt < 2 else 2.0))
-    share = inner_excess / (inner_excess - outer_excess)
-    if attempt % 3 == 2:
-        share = torch.where((share < 0.02) | (attempt > 4), 0.5, share)
-    return torch.where(outer.isinf(), grown, inner + (outer - inner) * share.clamp(min=1e-6))
+    def select(self, objects: Tensor) -> Self:
+        return type(self)(self.target.select(objects), self.held[objects])
+
+    def log_density(self, u: Tensor, jacobian: bool = True) -> Tensor:
+        return self.target.log_density(u, jacobian)
+
+    def hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
+        slope, bend = self.target.hessian(u, jacobian)
+        frozen = self.held.unsqueeze(1) | self.held.unsqueeze(2)
+        return slope.masked_fill(self.held, 0.0), torch.where(frozen, torch.eye(self.dim), bend)

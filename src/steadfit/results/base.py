@@ -131,19 +131,12 @@ class Result:
         count = len(self.status)
         index = range(count)[index]
 
-        def chosen(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {name: chosen(item) for name, item in value.items()}
-            if isinstance(value, torch.distributions.Distribution):
-                return pick_distribution(value, objects)
-            if isinstance(value, Tensor | np.ndarray) and value.shape[:1] == (count,):
-                return str(value[index]) if isinstance(value, np.ndarray) else value[index]
-            return value
-
-        objects = torch.tensor([index], device=self.cov.device)
-        changes = {each.name: chosen(getattr(self, each.name)) for each in fields(self)}
+        changes = {
+            each.name: _of_object(getattr(self, each.name), index, count) for each in fields(self)
+        }
         changes["data"] = None if self.data is None else self.data[index]
         changes["diagnostics"].pop("object_labels", None)
+        objects = torch.tensor([index], device=self.cov.device)
         changes["predictor"] = self.predictor and self.predictor.select(objects)
         return replace(self, **changes)
 
@@ -152,14 +145,17 @@ class Result:
         if self.data is None:
             raise InputError("This result does not hold its data, so it cannot be compared.")
         data = self.data
-        names = ["y", "yerr", "upper", "lower"]
-        observed = {
-            name: None if (t := getattr(data, name)) is None else t[data.valid] for name in names
-        }
+        names = ("y", "yerr", "yerr_minus", "upper", "lower")
+        observed = {name: getattr(data, name) for name in names}
         # With a population for x, the likelihood is that of x and y together.
-        joint = self.noise.x_population == "gaussian"
-        observed["x"] = data.x.expand_as(data.y)[data.valid] if joint else None
-        return observed | {"cov": data.cov}
+        observed["x"] = data.x.expand_as(data.y) if self.noise.x_population == "gaussian" else None
+        if data.valid.count_nonzero() == data.valid.numel():
+            return observed | {"cov": data.cov}
+        cov = data.cov
+        if cov is not None and not data.is_catalogue:
+            cov = cov[data.valid][:, data.valid]
+        used = {name: t if t is None else t[data.valid] for name, t in observed.items()}
+        return used | {"cov": cov}
 
     def _title(self) -> str:
         about = "" if self.data is None else f": {self.data.describe()}"
@@ -194,7 +190,7 @@ class Result:
         notes = self._figures()
         if self.flags is not None and self.data is not None:
             rows = self.flags.nonzero().squeeze(1)
-            labels = [self.data.labels[row] for row in rows[:12].tolist()]
+            labels = [self.data.labels[row] for row in rows[: formatting.MOST_LISTED].tolist()]
             found = f"point{'s' * (len(rows) > 1)} {formatting.listed(labels, len(rows))}"
             notes.append(f"Outliers (probability above 0.5): {found if labels else 'none'}")
         return notes
@@ -204,6 +200,17 @@ class Result:
 
     def _repr_html_(self) -> str:
         return formatting.as_html(self._title(), self._rows(), self._notes())
+
+
+def _of_object(value: Any, index: int, count: int) -> Any:
+    """One object's part of an attribute of a catalogue's result."""
+    if isinstance(value, dict):
+        return {name: _of_object(item, index, count) for name, item in value.items()}
+    if isinstance(value, torch.distributions.Distribution):
+        return pick_distribution(value, torch.tensor([index], device="cpu"))
+    if isinstance(value, Tensor | np.ndarray) and value.shape[:1] == (count,):
+        return str(value[index]) if isinstance(value, np.ndarray) else value[index]
+    return value
 
 
 def _over_objects(values: Tensor) -> str:

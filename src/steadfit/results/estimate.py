@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from steadfit.engines.profile import profile_bounds
 from steadfit.errors import InputError, require_choice
+from steadfit.estimation.profiles import profile_intervals
 from steadfit.problem.build import setup
-from steadfit.problem.coordinates import Folded
 from steadfit.problem.priors import Prior
 from steadfit.results.base import Result
 from steadfit.results.intervals import ONE_SIGMA, Interval, critical, quantiles, tails
@@ -62,7 +62,8 @@ class Estimate(Result):
     @property
     def unconstrained(self) -> tuple[str, ...]:
         """The parameters that the data do not constrain, for any object."""
-        return tuple(name for name, error in self.errors.items() if error.isinf().any())
+        errors = torch.stack([error.flatten() for error in self.errors.values()])
+        return tuple(compress(self.errors, errors.isinf().any(1).tolist()))
 
     def interval(self, level: float = ONE_SIGMA, method: str | None = None) -> dict[str, Interval]:
         """Each parameter's confidence interval, as (lower, upper).
@@ -89,10 +90,9 @@ class Estimate(Result):
         assert self.predictor is not None
         dof = self.predictor.dof
         factor = critical(level, None if dof is None else dof.view(self.chi2.shape))
-        intervals = {
-            name: Interval(value - factor * self.errors[name], value + factor * self.errors[name])
-            for name, value in self.values.items()
-        }
+        values, errors = (torch.stack([*named.values()]) for named in (self.values, self.errors))
+        ends = map(Interval, values - factor * errors, values + factor * errors)
+        intervals = dict(zip(self.values, ends, strict=True))
         if self.method == "least_squares" and self.noise.scatter:
             from scipy.special import chdtri
 
@@ -121,28 +121,14 @@ class Estimate(Result):
             )
         if self.model is None:
             raise InputError("Profiling needs the model: pass it as sf.load(path, model=...).")
-        noise, curve, intervals = self.noise, self.predictor.curve, {}
+        curve, sigmas = self.predictor.curve, float(critical(level))
         with scoped(self.data.device, seed=0):
-            whole = setup(
-                self.model, self.data, self.priors, **noise.options, mentioned=curve.names
-            )
-            solution = torch.atleast_2d(self.solution).unsqueeze(-1)
-            count = len(curve.names)
-            for name in self.values:
-                exposed, theta = whole.exposing(name), solution.clone()
-                theta[:, :count] = exposed.curve.internal(curve.public(solution[:, :count]))
-                problem = exposed.flat(theta.expand(-1, -1, 2))
-                priors, row = problem.priors, problem.priors.free.index(name)
-                start = priors.unconstrain(theta[:, priors.free_rows]).clamp(-1e300, 1e300)
-                start = torch.where(priors.nonlinear[:, None], start.clamp(-700, 700), start)
-                folded = isinstance(exposed.flat_priors[name], Folded)
-                ends = start.repeat(1, 1, 2)
-                ends[:, row] = profile_bounds(
-                    problem, start[..., 0], row, float(critical(level)), folded
-                )
-                bounds = priors.named(ends)[name].sort(1).values.view(*self.chi2.shape, 2)
-                intervals[name] = Interval(*bounds.unbind(-1))
-        return intervals
+            options = self.noise.options
+            whole = setup(self.model, self.data, self.priors, **options, mentioned=curve.names)
+            theta = torch.atleast_2d(self.solution).unsqueeze(-1)
+            bounds = profile_intervals(whole, curve, theta, sigmas)
+        shape = (*self.chi2.shape, 2)
+        return {name: Interval(*bounds[name].view(shape).unbind(-1)) for name in self.values}
 
     def _cell(self, name: str) -> str:
         value, error = float(self.values[name]), float(self.errors[name])

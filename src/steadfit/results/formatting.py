@@ -4,6 +4,8 @@ import html
 import math
 from collections.abc import Sequence
 
+MOST_LISTED = 12
+
 
 def rounded(value: float, error: float) -> tuple[str, str, int]:
     """A value and its error, to the error's second digit, and the power of ten that they share.
@@ -32,12 +34,17 @@ def with_error(value: float, error: float) -> str:
     return f"({number} ± {spread})e{power}" if power else f"{number} ± {spread}"
 
 
+def evidence(value: float, error: float) -> str:
+    """A log evidence, whose error may be far below any difference that matters."""
+    return with_error(value, max(error, 0.001))
+
+
 def printable(text: object) -> str:
     """A label from a user's file, with nothing in it that a terminal would act on."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def listed(items: Sequence[object], total: int, most: int = 12) -> str:
+def listed(items: Sequence[object], total: int, most: int = MOST_LISTED) -> str:
     """The first few items of a list that is `total` long."""
     shown = ", ".join(map(printable, items[:most]))
     return shown + (f" and {total - most:,} more" if total > most else "")

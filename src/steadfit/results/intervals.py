@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,8 @@ from torch import Tensor
 from steadfit.errors import InputError
 
 ONE_SIGMA = math.erf(1 / math.sqrt(2))
+SORTED_DRAWS = 2000
+"""With fewer draws, a whole sort is quicker than selecting a few of them."""
 
 
 class Interval(NamedTuple):
@@ -28,21 +32,52 @@ def tails(level: float) -> tuple[float, float]:
 def critical(level: float, dof: Tensor | None = None) -> Tensor | float:
     """The half width of an interval, in standard errors: normal, or Student's t with `dof`."""
     if dof is None:
-        return -float(
-            torch.special.ndtri(torch.tensor(tails(level)[0], dtype=torch.float64, device="cpu"))
-        )
+        return -NormalDist().inv_cdf(tails(level)[0])
     from scipy.special import stdtrit
 
     return torch.as_tensor(stdtrit(dof.cpu().numpy(), tails(level)[1]), device=dof.device)
 
 
-def quantiles(draws: Tensor, probabilities: Sequence[float]) -> list[Tensor]:
-    """Quantiles along the last axis, one tensor for each probability."""
-    # NumPy's vectorised sort is some twenty times faster than torch's on a CPU.
-    ordered = torch.from_numpy(np.sort(draws.numpy())) if draws.is_cpu else draws.sort().values
+def quantiles(draws: Tensor, probabilities: Sequence[float], overwrite: bool = False) -> Tensor:
+    """Quantiles along the last axis, as (probabilities, ...); NaN where any draw is NaN.
+
+    With `overwrite`, the draws are spoilt.
+
+    >>> quantiles(torch.tensor([4.0, 1.0, 2.0]), (0.25, 0.5)).tolist()
+    [1.5, 2.0]
+    """
     last = draws.shape[-1] - 1
-    places = (math.modf(probability * last) for probability in probabilities)
-    return [
-        torch.lerp(ordered[..., int(below)], ordered[..., min(int(below) + 1, last)], share)
-        for share, below in places
-    ]
+    places = [probability * last for probability in probabilities]
+    ranks = [min(int(place) + 1, last) for place in places]
+    if draws.is_cpu:
+        # NumPy's vectorised sort and selection are some twenty times faster than torch's.
+        array = draws.numpy() if overwrite else np.array(draws.numpy(), order="C")
+        _put_in_place(array, sorted(set(ranks)))
+        ordered = torch.from_numpy(array)
+    else:
+        ordered = draws.sort().values
+    index = torch.tensor([*ranks, *(rank - 1 for rank in ranks), last], device=draws.device)
+    high, low, top = ordered[..., index].split([len(ranks), len(ranks), 1], -1)
+    shares = draws.new_tensor([rank - place for rank, place in zip(ranks, places, strict=True)])
+    return torch.lerp(high, low, shares).masked_fill_(top.isnan(), torch.nan).movedim(-1, 0)
+
+
+def _put_in_place(array: np.ndarray, ranks: list[int]) -> None:
+    """Put what a sort would at each of the rising `ranks`, just before each, and at the end."""
+    if array.shape[-1] < SORTED_DRAWS:
+        array.sort()
+        return
+    _partition(array, ranks)
+    for start, stop in pairwise([0, *ranks, array.shape[-1]]):
+        if stop > start:
+            array[..., stop - 1] = array[..., start:stop].max(-1)
+
+
+def _partition(array: np.ndarray, ranks: list[int]) -> None:
+    """One rank at a time, since NumPy does not vectorise a partition at several."""
+    if ranks:
+        middle = len(ranks) // 2
+        rank = ranks[middle]
+        array.partition(rank)
+        _partition(array[..., :rank], ranks[:middle])
+        _partition(array[..., rank + 1 :], [later - rank - 1 for later in ranks[middle + 1 :]])

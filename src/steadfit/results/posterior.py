@@ -17,6 +17,11 @@ from steadfit.runtime import scoped
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+BLOCK_ELEMENTS = 2**17
+"""So many draws stay in the cache while they are sorted or centred."""
+SHORTEST_BLOCK = 1024
+"""A matrix product over fewer draws leaves the CPU idle."""
+
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class Posterior(Result):
@@ -76,14 +81,13 @@ class Posterior(Result):
             return pointwise_terms(self.predictor.curve, self.data, self.noise, theta, values)
 
     def _figures(self) -> list[str]:
-        error = max(float(self.log_evidence_error), 0.001)
-        evidence = formatting.with_error(float(self.log_evidence), error)
+        evidence = formatting.evidence(float(self.log_evidence), float(self.log_evidence_error))
         return [f"ln evidence {evidence}; {float(self.ess):,.0f} effective draws by {self.method}"]
 
 
 def summarise(names: Sequence[str], draws: Tensor) -> dict[str, Any]:
     """The `samples`, `values`, `errors` and `cov` of draws (..., parameters, draws)."""
-    blocks = draws.split(max(2**22 // draws[0].numel(), 1)) if draws.ndim == 3 else (draws,)
+    blocks = draws.split(max(BLOCK_ELEMENTS // draws[0].numel(), 1)) if draws.ndim == 3 else [draws]
     marks = (tails(ONE_SIGMA)[0], 0.5, tails(ONE_SIGMA)[1])
     figures = zip(*((*quantiles(block, marks), covariance(block)) for block in blocks), strict=True)
     low, middle, high, cov = map(torch.cat, figures)
@@ -96,8 +100,13 @@ def summarise(names: Sequence[str], draws: Tensor) -> dict[str, Any]:
 
 
 def covariance(draws: Tensor) -> Tensor:
-    centred = draws - draws.mean(-1, keepdim=True)
-    return centred @ centred.mT / (draws.shape[-1] - 1)
+    """Of draws (..., parameters, draws), a block at a time so that no centred copy is held."""
+    mean = draws.mean(-1, keepdim=True)
+    total = draws.new_zeros(*mean.shape[:-1], mean.shape[-2])
+    for block in draws.split(max(BLOCK_ELEMENTS // mean.numel(), SHORTEST_BLOCK), -1):
+        centred = block - mean
+        total += centred @ centred.mT
+    return total / (draws.shape[-1] - 1)
 
 
 def by_name(names: Sequence[str], values: Tensor) -> dict[str, Tensor]:

@@ -13,7 +13,13 @@ from steadfit.problem.observations import Observations
 from steadfit.results.intervals import critical, quantiles, tails
 
 PREDICTION_DRAWS = 4000
-BLOCK_ELEMENTS = 2**21
+"""With so many, the ends of a 68% band are right to 2% of a standard error."""
+BLOCK_ELEMENTS = 2**17
+"""Temporaries of this size stay in the cache."""
+WHOLE_ELEMENTS = 2**25
+"""A curve whose points cannot be split up takes fewer draws, to stay within so many values..."""
+FEWEST_DRAWS = 100
+"""...but no fewer than these."""
 
 
 class Prediction(NamedTuple):
@@ -52,80 +58,101 @@ class Predictor:
         `variance` (objects or 1, points) is that of a new measurement; None is for the curve.
         """
         objects, points = len(self.theta), x.shape[1]
-        inner = self.curve.function.size if isinstance(self.curve, FunctionCurve) else 1
-        width = 1 if self.draws is None else min(self.draws.shape[2], PREDICTION_DRAWS)
-        step = max(BLOCK_ELEMENTS // max(points * width * inner, 1), 1)
-        if objects > step:
-            blocks = [
-                self.select(block).predict(
-                    x if len(x) == 1 else x[block],
-                    level,
-                    None if variance is None else variance.expand(objects, -1)[block],
-                )
-                for block in torch.arange(objects).split(step)
-            ]
-            return Prediction(*(torch.cat(pieces) for pieces in zip(*blocks, strict=True)))
+        whole = self._thinned(points)
+        # One set of deviates for all blocks, or the band would jump between them.
+        deviates = None
+        if whole.draws is not None and variance is not None:
+            deviates = _even_deviates(whole.draws.shape[2])
+        width = whole._width()
+        step = min(max(BLOCK_ELEMENTS // width, 1), points) if self._pointwise else points
+        group = max(BLOCK_ELEMENTS // (width * step), 1)
+        band = torch.empty(3, objects, points)
+        for first in range(0, objects, group):
+            rows = slice(first, first + group)
+            some = whole if group >= objects else whole.select(torch.arange(objects)[rows])
+            for start in range(0, points, step):
+                at = slice(start, start + step)
+                noise = None if variance is None else _part(variance, rows, at)
+                some._fill(band[:, rows, at], _part(x, rows, at), level, noise, deviates)
+        return Prediction(*band)
+
+    @property
+    def _pointwise(self) -> bool:
+        return not isinstance(self.curve, FunctionCurve) or self.curve.function.pointwise
+
+    @property
+    def _inner(self) -> int:
+        return self.curve.function.size if isinstance(self.curve, FunctionCurve) else 1
+
+    def _width(self) -> int:
+        """Elements in the largest temporary, for one point of one object."""
+        if self.draws is not None:
+            return self.draws.shape[2]
+        return max(self._inner, self.theta.shape[1])
+
+    def _thinned(self, points: int) -> Self:
         if self.draws is None:
-            return self._linearised(x, level, variance)
-        every = -(-self.draws.shape[2] // PREDICTION_DRAWS)
+            return self
+        most = PREDICTION_DRAWS
+        if not self._pointwise:
+            most = min(most, max(WHOLE_ELEMENTS // points, FEWEST_DRAWS))
+        every = -(-self.draws.shape[2] // most)
         scatter = None if self.scatter is None else self.scatter[:, ::every]
-        return replace(self, scatter=scatter)._sampled(x, self.draws[..., ::every], level, variance)
+        return replace(self, draws=self.draws[..., ::every].contiguous(), scatter=scatter)
 
-    def _linearised(self, x: Tensor, level: float, variance: Tensor | None) -> Prediction:
+    def _fill(
+        self, band: Tensor, x: Tensor, level: float, noise: Tensor | None, deviates: Tensor | None
+    ) -> None:
+        """Write the value and its bounds into `band` (3, objects, points)."""
+        if noise is not None:
+            noise = noise.unsqueeze(-1)
+            noise = noise if self.scatter is None else noise + self.scatter[:, None].square()
+        if self.draws is None:
+            value, variance = self._linearised(x)
+            error = (variance if noise is None else variance + noise[..., 0]).sqrt_()
+            half = error.mul_(critical(level, None if self.dof is None else self.dof[:, None]))
+            band[0], band[1], band[2] = value, value - half, value + half
+            return
+        inputs, (low, high) = self.curve.inputs(x), tails(level)
+        curves = self._curves(inputs, self.draws)
+        measured = None if noise is None or deviates is None else curves + noise.sqrt() * deviates
+        band[0], band[1], band[2] = quantiles(curves, (0.5, low, high), overwrite=True)
+        if measured is not None:
+            band[1], band[2] = quantiles(measured, (low, high), overwrite=True)
+        if not self.median:
+            band[0] = self._curves(inputs, self.theta)[..., 0]
+
+    def _linearised(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The curve at `theta` and its variance, each (objects, points)."""
         assert self.root is not None
-        inputs = self.curve.inputs(x)
-        value = self.curve.evaluate(inputs, self.theta)[..., 0].T
-        total = (self._design(inputs) @ self.root).square().sum(2)
-        if variance is not None:
-            total = total + variance + (0.0 if self.scatter is None else self.scatter.square())
-        half = critical(level, None if self.dof is None else self.dof[:, None]) * total.sqrt()
-        return Prediction(value, value - half, value + half)
-
-    def _design(self, inputs: Tensor) -> Tensor:
-        """d curve / d theta, (objects or 1, points, parameters)."""
         if isinstance(self.curve, LinearCurve):
-            return inputs
+            # The change of basis is applied to the parameters, which are fewer than the points.
+            columns = self.curve.to_basis @ torch.cat([self.theta, self.root], 2)
+            both = columns.mT @ self.curve.basis(x)
+            return both[:, 0], both[:, 1:].square_().sum(1)
+        value, slopes = self._with_slopes(self.curve.inputs(x))
+        return value, (self.root.mT @ slopes).square_().sum(1)
+
+    def _with_slopes(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The curve, and d curve / d theta as (objects or 1, parameters, points)."""
         if isinstance(self.curve, FunctionCurve) and not self.curve.function.differentiable:
             # Only least_squares takes such a model, and only if it is linear.
             system: Any = linear_system(self.curve, Observations(torch.zeros(1, 1, 1)), inputs)
-            return system.design(slice(None)).mT
+            return self._curves(inputs, self.theta)[..., 0], system.design(slice(None))
         with torch.enable_grad():
             leaf = self.theta.clone().requires_grad_()
-            return jacobian(self.curve.evaluate(inputs, leaf), leaf).transpose(0, 1)
-
-    def _sampled(
-        self, x: Tensor, draws: Tensor, level: float, variance: Tensor | None
-    ) -> Prediction:
-        points = x.shape[1]
-        pointwise = not isinstance(self.curve, FunctionCurve) or self.curve.function.pointwise
-        step = max(BLOCK_ELEMENTS // draws.shape[2], 1) if pointwise else points
-        if not pointwise and points * draws.shape[2] > 2**25:
-            draws = draws[..., : max(2**25 // points, 100)]
-        pieces = []
-        for start in range(0, points, step):
-            block = slice(start, start + step)
-            curves = self._curves(self.curve.inputs(x[:, block]), draws)
-            low, middle, high = quantiles(curves, (tails(level)[0], 0.5, tails(level)[1]))
-            if variance is not None:
-                scatter = (
-                    0.0
-                    if self.scatter is None
-                    else self.scatter[:, None, : draws.shape[2]].square()
-                )
-                noise = (variance[:, block, None] + scatter).sqrt()
-                low, high = quantiles(curves + noise * _even_deviates(draws.shape[2]), tails(level))
-            pieces.append((middle, low, high))
-        value, lower, upper = (torch.cat(piece, 1) for piece in zip(*pieces, strict=True))
-        if not self.median:
-            value = self.curve.evaluate(self.curve.inputs(x), self.theta)[..., 0].T
-        return Prediction(value, lower, upper)
+            value = self.curve.evaluate(inputs, leaf)
+        return value.detach()[..., 0].T, jacobian(value, leaf).permute(1, 2, 0)
 
     def _curves(self, inputs: Tensor, draws: Tensor) -> Tensor:
-        inner = self.curve.function.size if isinstance(self.curve, FunctionCurve) else 1
-        step = max(BLOCK_ELEMENTS // (inner * inputs.shape[1] * len(draws)), 1)
-        return torch.cat(
-            [self.curve.evaluate(inputs, c) for c in draws.split(step, 2)], 2
-        ).transpose(0, 1)
+        """(objects, points, draws), in pieces if the model's temporaries are larger than that."""
+        step = max(2 * BLOCK_ELEMENTS // (self._inner * inputs.shape[1] * len(draws)), 1)
+        pieces = [self.curve.evaluate(inputs, some) for some in draws.split(step, 2)]
+        return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 2)).transpose(0, 1)
+
+
+def _part(values: Tensor, objects: slice, points: slice) -> Tensor:
+    return values[:, points] if len(values) == 1 else values[objects, points]
 
 
 def _even_deviates(count: int) -> Tensor:

@@ -11,6 +11,8 @@ from steadfit.engines import weights
 from steadfit.results import formatting
 from steadfit.runtime import scoped, whole_number
 
+MAX_DRAWS = 10**8
+
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class Reweighted:
@@ -46,7 +48,9 @@ class Reweighted:
 
     def resample(self, draws: int | None = None, seed: int | None = None) -> dict[str, Tensor]:
         """Equally weighted draws; by default as many as there are weighted ones."""
-        count = len(self.log_weights) if draws is None else whole_number("draws", draws, 1, 10**8)
+        count = (
+            len(self.log_weights) if draws is None else whole_number("draws", draws, 1, MAX_DRAWS)
+        )
         with scoped(self.log_weights.device, seed):
             index = weights.resample(self.log_weights.unsqueeze(0), count)[0]
         return {name: values[index] for name, values in self.samples.items()}
@@ -64,8 +68,8 @@ class Reweighted:
             for name, mean in self.mean().items()
             if mean.numel() == 1
         ]
-        error = max(float(self.log_evidence_ratio_error), 0.001)
-        ratio = formatting.with_error(float(self.log_evidence_ratio), error)
+        error = float(self.log_evidence_ratio_error)
+        ratio = formatting.evidence(float(self.log_evidence_ratio), error)
         how = "moved by tempering" if self.moved else "in one step"
         ess, k = float(self.ess), float(self.pareto_k)
         note = f"ESS {ess:,.0f}, Pareto k {k:.2f}, ln evidence ratio {ratio}"

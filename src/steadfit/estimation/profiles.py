@@ -1,0 +1,60 @@
+"""From a best fit to each parameter's profile interval, in the user's own terms."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from steadfit.engines.profile import profile_bounds
+from steadfit.problem.build import Setup
+from steadfit.problem.coordinates import Folded
+from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
+
+CURVATURE_ELEMENTS = 2**22
+"""Parameters are profiled together while their searches' curvature matrices fit in this."""
+LARGEST_LOGARITHM = 700.0
+"""A value on the very edge of its range has an infinite logarithm or logit. This one is finite."""
+
+
+def profile_intervals(
+    whole: Setup, curve: Curve, theta: Tensor, sigmas: float
+) -> dict[str, Tensor]:
+    """Each free parameter's bounds (objects, 2), about the best fit `theta` in `curve`'s terms."""
+    count = len(curve.names)
+    intervals: dict[str, Tensor] = {}
+    public = curve.public(theta[:, :count])
+    for exposed, names in _groups(whole):
+        best = torch.cat([exposed.curve.internal(public), theta[:, count:]], 1)
+        intervals |= _intervals(exposed, best, names, sigmas)
+    return intervals
+
+
+def _groups(whole: Setup) -> Iterator[tuple[Setup, Sequence[str]]]:
+    """The free parameters, in groups that are coordinates of one and the same problem."""
+    free = [name for name in whole.names if not isinstance(whole.given.get(name), Tensor)]
+    derived = whole.curve.names if isinstance(whole.curve, LinearCurve) else ("amplitude",)
+    plain = []
+    for name in free:
+        if name in derived and not isinstance(whole.curve, FunctionCurve):
+            yield whole.exposing(name), [name]
+        else:
+            plain.append(name)
+    step = max(CURVATURE_ELEMENTS // (2 * whole.objects * len(free) ** 2), 1)
+    for start in range(0, len(plain), step):
+        yield whole, plain[start : start + step]
+
+
+def _intervals(
+    exposed: Setup, best: Tensor, names: Sequence[str], sigmas: float
+) -> dict[str, Tensor]:
+    problem = exposed.flat(best.expand(-1, -1, 2))
+    priors = problem.priors
+    start = priors.unconstrain(best[:, priors.free_rows])
+    edge = torch.where(priors.nonlinear, LARGEST_LOGARITHM, 1e300).unsqueeze(1)
+    start = start.clamp(-edge, edge)
+    rows = [priors.free.index(name) for name in names]
+    folded = [isinstance(exposed.flat_priors[name], Folded) for name in names]
+    ends = start.repeat(1, 1, 2)
+    ends[:, rows] = profile_bounds(problem, start[..., 0], rows, folded, sigmas)
+    values = priors.named(ends)
+    return {name: values[name].sort(1).values for name in names}
