@@ -1,6 +1,6 @@
 """`bootstrap` and `jackknife`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,129 +10,21 @@ from torch import Tensor
 from steadfit.api.least_squares import closed_form_obstacle, linear_estimate, linear_form
 from steadfit.api.optimization import optimized
 from steadfit.data import Data
-from steadfit.engines import linear, resampling
+from steadfit.engines import linear
+from steadfit.engines.linear_refits import LinearRefits
+from steadfit.engines.refits import Refits
 from steadfit.errors import ConvergenceError, InputError
-from steadfit.problem.build import require_data, setup
+from steadfit.problem.build import Setup, require_data, setup
 from steadfit.results.estimate import Estimate
 from steadfit.results.posterior import by_name, covariance
+from steadfit.results.prediction import Predictor
 from steadfit.runtime import resolve_seed, scoped, whole_number
 
 MAX_RESAMPLES = 10**7
 MAX_JACKKNIFE_POINTS = 20_000
 """Where each point needs an optimisation of its own, the work grows as the square of the points."""
-ACCELERATION_GROUPS = 200
-REFIT_ELEMENTS = 2**22
-
-
-class _Refitter:
-    """The fit to all the data, and the quickest way to repeat it under other weights.
-
-    Refits are (all parameters, resamples), with the curve's in its own coordinates.
-    """
-
-    def __init__(self, model: Any, data: Data, start: Any, priors: Any, **options: Any) -> None:
-        if data.is_catalogue:
-            raise InputError(
-                "Resampling takes one object. Pass data[k] for object k of a catalogue."
-            )
-        named = start if isinstance(start, Mapping) else ()
-        whole = setup(model, data, priors, **options, mentioned=named)
-        self.whole, self.points = whole, int(data.valid.sum())
-        self.linear: linear.Refits | None = None
-        given_noise = whole.noise.names == ("scatter",) * (whole.rows.variance is None)
-        simple = given_noise and not (whole.given or start or closed_form_obstacle(whole))
-        system = linear_form(whole) if simple and data.cov is None else None
-        if system is not None and (fit := linear.solve(system)) is not None:
-            self.estimate = linear_estimate(whole, fit)
-            self.linear = linear.Refits(system, fit)
-            self.elements = resampling.BLOCK_ELEMENTS
-            return
-        self.estimate, self.problem, self.best = optimized(whole, start)
-        self.elements = REFIT_ELEMENTS
-        self.needed = torch.tensor([name in whole.curve.names for name in self.problem.priors.free])
-        if lost := [name for name in self.estimate.unconstrained if name in whole.curve.names]:
-            raise InputError(
-                f"The data do not constrain {', '.join(lost)}, so resampling cannot either."
-            )
-        # On the flat edge of a range the gradient vanishes, and no resample could leave it.
-        edge = self.problem.priors.nonlinear & ~self.estimate.cov.diagonal().isfinite()
-        self.best = torch.where(edge, self.best.clamp(-4, 4), self.best)
-
-    def weighted(self, blocks: Iterable[Tensor], points: float) -> Tensor:
-        """Refits under blocks of weights, each of which adds up to `points`."""
-        if self.linear is not None:
-            return self._from_sums(
-                torch.cat([self.linear.weighted(counts) for counts in blocks]), points
-            )
-        problems = (resampling.with_counts(self.problem, counts) for counts in blocks)
-        return self.refitted(problems)
-
-    def refitted(self, problems: Iterable[Any]) -> Tensor:
-        return torch.cat([resampling.refit(each, self.best, self.needed) for each in problems], 1)
-
-    def leaving_out(self, groups: int) -> Tensor:
-        """Refits without each point or, if they need optimising, each of `groups` groups."""
-        if self.linear is not None:
-            return self._from_sums(self.linear.leaving_one_out(), self.points - 1)
-        groups = min(groups, self.points)
-        return self.weighted(
-            resampling.leave_out_counts(self.points, groups, self.elements), self.points - 1
-        )
-
-    def _from_sums(self, sums: Tensor, points: float) -> Tensor:
-        assert self.linear is not None
-        theta, chi2 = self.linear.solved(sums)
-        if not self.whole.noise.scatter:
-            return theta
-        return torch.cat([theta, (chi2 / (points - len(theta))).sqrt().unsqueeze(0)])
-
-    def public(self, refits: Tensor) -> Tensor:
-        """The free parameters as the user knows them."""
-        curve = self.whole.curve
-        values = torch.cat(
-            [curve.public(refits[None, : len(curve.names)])[0], refits[len(curve.names) :]]
-        )
-        return values[[self.whole.names.index(name) for name in self.estimate.values]]
-
-    def result(
-        self, method: str, refits: Tensor, inflation: float, diagnostics: dict[str, Any]
-    ) -> Estimate:
-        kept = _sound(refits)
-        total, used = refits.shape[1], kept.shape[1]
-        if used < max(total / 2, 2):
-            raise ConvergenceError(
-                f"{total - used:,} of {total:,} resamples do not determine the parameters, so the "
-                "rest would understate the errors. Use sf.fit for so few points."
-            )
-        samples, names = self.public(kept), tuple(self.estimate.values)
-        cov, status = inflation * covariance(samples), self.estimate.status
-        if method == "jackknife" and used < total:
-            # The fit rests on one point alone, so the spread of the other refits is no error bar.
-            cov, status = torch.full_like(cov, torch.inf), "unconstrained"
-        assert self.estimate.predictor is not None
-        theta = kept[None, : len(self.whole.curve.names)]
-        if method == "bootstrap":
-            predictor = replace(self.estimate.predictor, root=None, draws=theta, dof=None)
-        else:
-            root = torch.linalg.qr((theta - theta.mean(2, keepdim=True)).mT, mode="r").R.mT
-            root = root * (inflation / (used - 1)) ** 0.5
-            predictor = replace(self.estimate.predictor, root=root, dof=torch.tensor([used - 1.0]))
-        errors = by_name(names, cov.diagonal().sqrt())
-        return replace(
-            self.estimate,
-            method=method,
-            errors=errors
-            | {name: self.estimate.errors[name] for name in self.estimate.unconstrained},
-            cov=cov,
-            status=status,
-            samples=dict(zip(names, samples, strict=True)),
-            predictor=predictor,
-            diagnostics=diagnostics | {"resamples": total, "degenerate": total - used},
-        )
-
-
-def _sound(refits: Tensor) -> Tensor:
-    return refits[:, refits.isfinite().all(0)]
+WELL_CONDITIONED = 1e-3
+"""With pivots above this fraction of each error, a covariance has lost at most six digits."""
 
 
 def bootstrap(
@@ -163,30 +55,16 @@ def bootstrap(
     """
     resamples, seed = whole_number("resamples", resamples, 2, MAX_RESAMPLES), resolve_seed(seed)
     with scoped(require_data(data).device, seed):
-        fits = _Refitter(
-            model,
-            data,
-            start,
-            priors,
-            scatter=scatter,
-            outliers=outliers,
-            x_population=x_population,
-        )
-        names = tuple(fits.estimate.values)
+        best, refits = _fitted(model, data, start, priors, scatter, outliers, x_population)
         if data.cov is not None:
-            refits = fits.refitted(
-                resampling.simulations(fits.problem, fits.best, resamples, fits.elements)
-            )
-            acceleration = torch.zeros(len(names))
+            drawn, acceleration = refits.simulated(resamples), torch.zeros(len(best.values))
         else:
-            counts = resampling.bootstrap_counts(fits.points, resamples, fits.elements)
-            refits = fits.weighted(counts, fits.points)
-            left_out = fits.public(_sound(fits.leaving_out(ACCELERATION_GROUPS)))
-            influence = left_out.mean(1, keepdim=True) - left_out
-            influence = influence / influence.norm(dim=1, keepdim=True)
-            acceleration = (influence**3).sum(1).nan_to_num() / 6
-        diagnostics = {"seed": seed, "acceleration": by_name(names, acceleration)}
-        return fits.result("bootstrap", refits, 1.0, diagnostics)
+            drawn = refits.resampled(resamples)
+            acceleration = _acceleration(_public(best, _sound(refits.influenced())))
+        result, theta = _summarised(best, "bootstrap", drawn, 1.0)
+        result.predictor = replace(_predictor(best), root=None, draws=theta[None], dof=None)
+        result.diagnostics |= {"seed": seed, "acceleration": by_name([*best.values], acceleration)}
+        return result
 
 
 def jackknife(
@@ -214,19 +92,115 @@ def jackknife(
             "simulates from cov instead."
         )
     with scoped(data.device, seed=0):
-        fits = _Refitter(
-            model,
-            data,
-            start,
-            priors,
-            scatter=scatter,
-            outliers=outliers,
-            x_population=x_population,
-        )
-        if fits.linear is None and fits.points > MAX_JACKKNIFE_POINTS:
+        best, refits = _fitted(model, data, start, priors, scatter, outliers, x_population)
+        points = refits.points
+        if isinstance(refits, Refits) and points > MAX_JACKKNIFE_POINTS:
             raise InputError(
                 f"The jackknife of a nonlinear fit takes up to {MAX_JACKKNIFE_POINTS:,} points, "
-                f"and data has {fits.points:,}. Use sf.bootstrap."
+                f"and data has {points:,}. Use sf.bootstrap."
             )
-        refits = fits.leaving_out(fits.points)
-        return fits.result("jackknife", refits, (fits.points - 1) ** 2 / fits.points, {})
+        inflation = (points - 1) ** 2 / points
+        result, theta = _summarised(best, "jackknife", refits.leaving_one_out(), inflation)
+        root, dof = inflation**0.5 * _covariance_root(theta), torch.tensor([points - 1.0])
+        if result.diagnostics["degenerate"]:
+            # The fit rests on one point alone, so the spread of the other refits is no error bar.
+            result.cov, result.status = torch.full_like(result.cov, torch.inf), "unconstrained"
+            result.errors = by_name([*best.values], result.cov[0])
+            root = torch.full_like(root, torch.nan)
+        result.predictor = replace(_predictor(best), root=root[None], dof=dof)
+        return result
+
+
+def _fitted(
+    model: Any,
+    data: Data,
+    start: Mapping[str, Any] | None,
+    priors: Mapping[str, Any] | None,
+    scatter: bool,
+    outliers: bool | str,
+    x_population: str,
+) -> tuple[Estimate, LinearRefits | Refits]:
+    """The fit to all the data, and the quickest way to repeat it."""
+    if data.is_catalogue:
+        raise InputError("Resampling takes one object. Pass data[k] for object k of a catalogue.")
+    noise, points = (scatter, outliers, x_population), int(data.valid.count_nonzero())
+    if start is None and not priors:
+        whole = setup(model, data, priors, *noise, orthonormal=False)
+        system = linear_form(whole) if _is_least_squares(whole) else None
+        if system is not None and (fit := linear.solve(system)) is not None:
+            refits = LinearRefits(system, fit, points, whole.noise.scatter)
+            return linear_estimate(whole, fit), refits
+    named = start if isinstance(start, Mapping) else ()
+    best, problem, u = optimized(setup(model, data, priors, *noise, mentioned=named), start)
+    if lost := [name for name in best.unconstrained if name in problem.curve.names]:
+        raise InputError(
+            f"The data do not constrain {', '.join(lost)}, so resampling cannot either."
+        )
+    return best, Refits(problem, u, points, ~best.cov.diagonal().isfinite())
+
+
+def _is_least_squares(whole: Setup) -> bool:
+    """Whether the noise is Gaussian, and either given in full or one σ for all the points."""
+    estimated = ("scatter",) if whole.rows.variance is None else ()
+    return whole.noise.names == estimated and not closed_form_obstacle(whole)
+
+
+def _summarised(
+    best: Estimate, method: str, refits: Tensor, inflation: float
+) -> tuple[Estimate, Tensor]:
+    """`best` with its errors from the refits, and the curve's parameters in the sound ones."""
+    kept = _sound(refits)
+    total, used = refits.shape[1], kept.shape[1]
+    if used < max(total / 2, 2):
+        raise ConvergenceError(
+            f"{total - used:,} of {total:,} resamples do not determine the parameters, so the "
+            "rest would understate the errors. Use sf.fit for so few points."
+        )
+    samples, names = _public(best, kept), [*best.values]
+    cov = inflation * covariance(samples)
+    unconstrained = {name: best.errors[name] for name in best.unconstrained}
+    result = replace(
+        best,
+        method=method,
+        errors=by_name(names, cov.diagonal().sqrt()) | unconstrained,
+        cov=cov,
+        samples=by_name(names, samples.T),
+        diagnostics={"resamples": total, "degenerate": total - used},
+    )
+    return result, kept[: len(_predictor(best).curve.names)]
+
+
+def _predictor(best: Estimate) -> Predictor:
+    assert best.predictor is not None
+    return best.predictor
+
+
+def _sound(refits: Tensor) -> Tensor:
+    return refits if refits.sum().isfinite() else refits[:, refits.isfinite().all(0)]
+
+
+def _public(best: Estimate, refits: Tensor) -> Tensor:
+    """The free parameters as the user knows them."""
+    curve = _predictor(best).curve
+    values = curve.public(refits[None, : len(curve.names)])[0]
+    if best.noise.names:
+        values = torch.cat([values, refits[len(curve.names) :]])
+    names = curve.names + best.noise.names
+    return values[[names.index(name) for name in best.values]] if best.fixed else values
+
+
+def _acceleration(left_out: Tensor) -> Tensor:
+    """A sixth of the skewness of the points' influence, for BCa intervals (Efron 1987)."""
+    influence = left_out.mean(1, keepdim=True) - left_out
+    influence /= influence.norm(dim=1, keepdim=True)
+    return influence.pow_(3).sum(1).nan_to_num() / 6
+
+
+def _covariance_root(theta: Tensor) -> Tensor:
+    """By Cholesky where that is accurate, and else by QR, which is several times slower."""
+    cov = covariance(theta)
+    root, failed = torch.linalg.cholesky_ex(cov)
+    if not failed and (root.diagonal() > WELL_CONDITIONED * cov.diagonal().sqrt()).all():
+        return root
+    centred = theta - theta.mean(1, keepdim=True)
+    return torch.linalg.qr(centred.T, mode="r").R.T / (theta.shape[1] - 1) ** 0.5

@@ -11,10 +11,16 @@ from steadfit.errors import InputError
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
 from steadfit.problem.function import model_name
 from steadfit.problem.observations import Observations
-from steadfit.problem.triangular import triangle, whitened
+from steadfit.problem.triangular import triangle
 
 DEPENDENT = 1e-12
 """A column with less than this fraction of its length outside the others' span adds nothing."""
+LINEARITY = 1e-9
+"""A model is linear if it stays within this fraction of the size of its terms."""
+TRIAL_SIZES = (0.37, -1.9, 53.0, -7e3)
+"""Linearity is tried at parameters of both signs and many sizes, none of them special."""
+LONG_STEP = 2.0**100
+"""Across so long a step, a small column is not lost in the rounding of the offset."""
 
 
 class LinearSystem(NamedTuple):
@@ -59,9 +65,7 @@ def linear_system(curve: Curve, rows: Observations, x: Tensor) -> LinearSystem |
     offset = evaluate(torch.zeros(count, 1))
     design = evaluate(torch.eye(count)) - offset
     if offset.any():
-        # A long step, so that a small column is not lost in the rounding of the offset.
-        step = 2.0**100
-        design = (evaluate(step * torch.eye(count)) - offset) / step
+        design = (evaluate(LONG_STEP * torch.eye(count)) - offset) / LONG_STEP
 
     def holds_at(theta: Tensor) -> bool:
         theta = theta.nan_to_num(0.0, 0.0, 0.0).expand(max(len(theta), len(x)), -1, -1)
@@ -70,11 +74,11 @@ def linear_system(curve: Curve, rows: Observations, x: Tensor) -> LinearSystem |
             for a, b in ((design, theta), (design.abs(), theta.abs()))
         )
         error = (curve.evaluate(x, theta) - offset - linear).abs()
-        return bool((error.isfinite() & (error <= 1e-9 * (offset.abs() + size))).all())
+        return bool((error.isfinite() & (error <= LINEARITY * (offset.abs() + size))).all())
 
-    # Of both signs and many sizes, and different for each parameter.
-    phases = 2.4 * torch.arange(1.0, count + 1)[:, None] + torch.arange(4)
-    if not holds_at(torch.tensor([0.37, -1.9, 53.0, -7e3]) * phases.cos().unsqueeze(0)):
+    # Steps of the golden angle, so that no two parameters are tried at the same values.
+    phases = 2.4 * torch.arange(1.0, count + 1)[:, None] + torch.arange(len(TRIAL_SIZES))
+    if not holds_at(torch.tensor(TRIAL_SIZES) * phases.cos().unsqueeze(0)):
         return None
     shifted = replace(rows, y=rows.y - offset)
     return LinearSystem(shifted, lambda block: design[block].permute(1, 2, 0), count, holds_at)
@@ -96,37 +100,3 @@ def solve(system: LinearSystem | None) -> LinearFit | None:
     if not system.holds_at(theta.masked_fill(dependent.any(1).view(-1, 1, 1), 0.0)):
         return None
     return LinearFit(theta, root, factor[:, size, size].square(), dependent)
-
-
-class Refits:
-    """Least squares for one object under any weights on its points, by one matrix product."""
-
-    def __init__(self, system: LinearSystem, fit: LinearFit) -> None:
-        # In the orthonormal basis and about the full fit, the normal equations lose nothing.
-        design, y = whitened(system.rows, system.design(slice(None)))[0].split(system.parameters)
-        if system.rows.weight is not None:
-            design, y = (rows[:, system.rows.weight.flatten() > 0] for rows in (design, y))
-        self.fit = fit
-        self.columns = torch.cat([fit.root[0].T @ design, y - fit.theta[0].T @ design])
-        self.pairs = torch.tril_indices(len(self.columns), len(self.columns))
-        self.products = self.columns[self.pairs[0]] * self.columns[self.pairs[1]]
-
-    def weighted(self, weights: Tensor) -> Tensor:
-        """The sums that `solved` needs, for weights (refits, points)."""
-        return (self.products @ weights.T).T
-
-    def leaving_one_out(self) -> Tensor:
-        return self.products.sum(1) - self.products.T
-
-    def solved(self, sums: Tensor) -> tuple[Tensor, Tensor]:
-        """theta (parameters, refits), NaN where it is not determined, and each least χ²."""
-        size = len(self.columns) - 1
-        gram = torch.zeros(len(sums), size + 1, size + 1)
-        gram[:, self.pairs[0], self.pairs[1]] = sums
-        gram[:, self.pairs[1], self.pairs[0]] = sums
-        factor, failed = torch.linalg.cholesky_ex(gram[:, :size, :size])
-        shift = torch.cholesky_solve(gram[:, :size, size:], factor)[..., 0]
-        degenerate = (failed > 0) | ~(factor.diagonal(dim1=1, dim2=2).amin(1) > 1e-6)
-        shift[degenerate] = torch.nan
-        chi2 = gram[:, size, size] - (shift * gram[:, size, :size]).sum(1)
-        return self.fit.theta[0] + self.fit.root[0] @ shift.T, chi2.clamp(min=0)
