@@ -89,3 +89,17 @@ def test_systematic_resampling_gives_each_draw_its_share(device):
     log_weights = torch.tensor(np.random.default_rng(0).normal(0, 3, (1, 200)), device=device)
     counts = weights.resample(log_weights, 1000)[0].bincount(minlength=200)
     assert ((counts - 1000 * log_weights.softmax(1)).abs() < 1).all()
+
+
+@pytest.mark.parametrize(("points", "repeated", "largest"), [(4096, 0, 32), (4096, 2**20, 1024)])
+def test_a_large_likelihood_gets_fewer_draws_at_a_time(points, repeated, largest):
+    values, batches = torch.linspace(-2, 2, 2000, dtype=torch.float64), []
+
+    def full(draws):
+        batches.append(len(draws["a"]))
+        torch.zeros(repeated)
+        return (draws["a"][:, None] / 10).repeat(1, points).mean(1)
+
+    result = sf.reweight({"a": values}, lambda draws: draws["a"].zero_(), full)
+    torch.testing.assert_close(result.log_weights, (values / 10).log_softmax(0))
+    assert (sum(batches), max(batches)) == (2000, largest)

@@ -1,30 +1,35 @@
 """`reweight`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from steadfit.api.batches import Batched, LogLikelihood
 from steadfit.data import as_tensor
 from steadfit.engines import weights
 from steadfit.engines.importance import weighted_pool
 from steadfit.engines.pool import Pool
 from steadfit.engines.tempering import Path, Population, temper
 from steadfit.errors import ConvergenceError, InputError
+from steadfit.estimation.profiles import LARGEST_LOGARITHM
 from steadfit.problem.priors import PriorSet, checked_priors, require_priors
 from steadfit.problem.target import IMPOSSIBLE, FunctionTarget
 from steadfit.results.reweighted import Reweighted
 from steadfit.runtime import scoped
 
-LogLikelihood = Callable[[dict[str, Tensor]], Any]
-
 LEAST_SHARE = 0.05
 """Weights have collapsed if less than this fraction of the draws is effective..."""
 AMPLE = 1000
 """...unless that is still this many."""
-CHUNK = 1024
-PARTICLES = 4096
+EVEN_SHARE = 0.95
+"""Weights so nearly equal can have any Pareto k, and do no harm."""
+FEWEST_PARTICLES, MOST_PARTICLES = 1024, 4096
+"""Enough to fit a proposal to; more would only cost calls of the likelihood."""
+FEWEST_EFFECTIVE = 2000
+"""Moved draws are worth at least so many, and else half as many again as were given."""
 
 
 def reweight(
@@ -56,28 +61,26 @@ def reweight(
     """
     draws = _checked_samples(samples)
     first = next(iter(draws.values()))
-    fast, full = _guarded(log_fast, "log_fast"), _guarded(log_full, "log_full")
+    fast, full = Batched(log_fast, "log_fast"), Batched(log_full, "log_full")
     with scoped(first.device, seed):
         prior_set = None if priors is None else _prior_set(priors, draws)
         log_weights = _log_ratio(draws, fast, full)
-        ess, k = weights.effective_size(log_weights), weights.pareto_k(log_weights)
-        diagnostics = {"one_step_ess": ess, "one_step_pareto_k": k}
-        enough = ess >= min(LEAST_SHARE * len(first), AMPLE)
-        # Weights that are nearly equal can have any k, and do no harm.
-        sound = enough and (k < weights.k_threshold(len(first)) or ess > 0.95 * len(first))
+        result, count = _result(draws, log_weights), len(first)
+        ess, k = result.ess, result.pareto_k
+        result.diagnostics = {"one_step_ess": ess, "one_step_pareto_k": k}
+        enough = ess >= min(LEAST_SHARE * count, AMPLE)
+        sound = enough and (k < weights.k_threshold(count) or ess > EVEN_SHARE * count)
         if sound or (prior_set is None and not check):
-            if not log_weights.isfinite().any():
+            if not result.log_evidence_ratio > -torch.inf:
                 raise InputError("log_full is -inf for every draw, so none has any weight.")
-            return _result(
-                draws, log_weights, weights.log_mean(log_weights), 0.0, False, diagnostics
-            )
+            return result
         if prior_set is None:
             raise ConvergenceError(
                 f"The weights have collapsed: {float(ess):.1f} of {len(first):,} draws are "
                 f"effective, and the Pareto k is {float(k):.2f}. Pass priors= so that the draws "
                 "can be moved, or check=False to see the weights as they are."
             )
-        return _moved(draws, prior_set, fast, full, diagnostics)
+        return replace(_moved(draws, prior_set, fast, full), diagnostics=result.diagnostics)
 
 
 def _checked_samples(samples: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -91,37 +94,21 @@ def _checked_samples(samples: Mapping[str, Any]) -> dict[str, Tensor]:
     if len(set(lengths.values())) > 1 or min(lengths.values()) < 2:
         raise InputError(f"samples must hold equally many draws of each parameter, not {lengths}.")
     for name, value in draws.items():
-        if not value.isfinite().all():
-            row = int((~value.isfinite()).nonzero()[0, 0])
+        if not value.sum().isfinite() and (bad := ~value.isfinite()).any():
+            row = int(bad.nonzero()[0, 0])
             raise InputError(f"samples[{name!r}] is not finite at index {row}.")
     return draws
 
 
-def _guarded(function: LogLikelihood, name: str) -> Callable[[dict[str, Tensor]], Tensor]:
-    def guarded(draws: dict[str, Tensor]) -> Tensor:
-        first = next(iter(draws.values()))
-        copies = {key: value.clone() for key, value in draws.items()}
-        values = as_tensor(function(copies), f"the value of {name}", first.device)
-        if values.shape != first.shape[:1]:
-            raise InputError(
-                f"{name} must return one log likelihood for each of {len(first)} draws, not shape "
-                f"{tuple(values.shape)}. Sum over the points."
-            )
-        return values
-
-    return guarded
-
-
-def _log_ratio(draws: dict[str, Tensor], fast: LogLikelihood, full: LogLikelihood) -> Tensor:
-    pieces = zip(*(value.split(CHUNK) for value in draws.values()), strict=True)
-    chunks = [dict(zip(draws, piece, strict=True)) for piece in pieces]
-    cheap, costly = (torch.cat([function(chunk) for chunk in chunks]) for function in (fast, full))
-    for name, bad in (("log_fast", ~cheap.isfinite()), ("log_full", ~(costly < torch.inf))):
-        if bad.any():
-            raise InputError(
-                f"{name} is NaN or infinite for the draw at index {int(bad.nonzero()[0])}."
-            )
-    return costly - cheap
+def _log_ratio(draws: dict[str, Tensor], fast: Batched, full: Batched) -> Tensor:
+    cheap, costly = fast(draws), full(draws)
+    ratio = costly - cheap
+    if not ratio.sum().isfinite():
+        for name, bad in (("log_fast", ~cheap.isfinite()), ("log_full", ~(costly < torch.inf))):
+            if bad.any():
+                row = int(bad.nonzero()[0])
+                raise InputError(f"{name} is NaN or infinite for the draw at index {row}.")
+    return ratio
 
 
 def _prior_set(priors: Mapping[str, Any], draws: dict[str, Tensor]) -> PriorSet:
@@ -133,13 +120,7 @@ def _prior_set(priors: Mapping[str, Any], draws: dict[str, Tensor]) -> PriorSet:
     return PriorSet({name: checked[name] for name in draws})
 
 
-def _moved(
-    draws: dict[str, Tensor],
-    priors: PriorSet,
-    fast: LogLikelihood,
-    full: LogLikelihood,
-    diagnostics: dict[str, Any],
-) -> Reweighted:
+def _moved(draws: dict[str, Tensor], priors: PriorSet, fast: Batched, full: Batched) -> Reweighted:
     """Temper from one posterior to the other, then weight fresh draws from a fitted proposal."""
     start, end = FunctionTarget(priors, fast), FunctionTarget(priors, full)
     u = priors.unconstrain(torch.stack([draws[name] for name in priors.free]).unsqueeze(0))
@@ -147,22 +128,28 @@ def _moved(
         if not inside:
             raise InputError(f"samples[{name!r}] has draws outside the range of its prior.")
     count = u.shape[2]
-    u = torch.where(priors.nonlinear[:, None], u.clamp(-700, 700), u)
-    u = u[..., torch.randperm(max(count, 1024))[:PARTICLES] % count]
+    u = torch.where(priors.nonlinear[:, None], u.clamp(-LARGEST_LOGARITHM, LARGEST_LOGARITHM), u)
+    u = u[..., torch.randperm(max(count, FEWEST_PARTICLES))[:MOST_PARTICLES] % count]
     given, tempered = Population.of(u), temper(Path(end, start), Population.of(u))
     # Both evidences come from reweighting, since the error of tempering's own is hard to know.
     given.log_evidence = torch.tensor([IMPOSSIBLE])
     first = _trusted_pool(start, given, count)
     tempered.log_evidence += weights.log_mean(first.log_weights)
     last = _trusted_pool(end, tempered, count)
-    before, after = first.log_weights[0], last.log_weights[0]
     moved = {name: value[0] for name, value in priors.named(last.u).items()}
-    ratio = weights.log_mean(after) - weights.log_mean(before)
-    return _result(moved, after, ratio, float(weights.log_mean_error(before)), True, diagnostics)
+    result, before = _result(moved, last.log_weights[0]), first.log_weights[0]
+    return replace(
+        result,
+        moved=True,
+        log_evidence_ratio=result.log_evidence_ratio - weights.log_mean(before),
+        log_evidence_ratio_error=result.log_evidence_ratio_error.hypot(
+            weights.log_mean_error(before)
+        ),
+    )
 
 
 def _trusted_pool(target: FunctionTarget, population: Population, count: int) -> Pool:
-    pool, _, trusted = weighted_pool(target, population, max(3 * count // 2, 2000))
+    pool, _, trusted = weighted_pool(target, population, max(3 * count // 2, FEWEST_EFFECTIVE))
     if not trusted:
         raise ConvergenceError(
             "The weights collapsed, and moving the draws did not mend them. Check that samples "
@@ -171,21 +158,13 @@ def _trusted_pool(target: FunctionTarget, population: Population, count: int) ->
     return pool
 
 
-def _result(
-    draws: dict[str, Tensor],
-    log_weights: Tensor,
-    ratio: Tensor,
-    error: float,
-    moved: bool,
-    diagnostics: dict[str, Any],
-) -> Reweighted:
+def _result(draws: dict[str, Tensor], log_weights: Tensor) -> Reweighted:
+    ess, count = weights.effective_size(log_weights), len(log_weights)
     return Reweighted(
         samples=draws,
         log_weights=log_weights.log_softmax(0),
-        ess=weights.effective_size(log_weights),
+        ess=ess,
         pareto_k=weights.pareto_k(log_weights),
-        log_evidence_ratio=ratio,
-        log_evidence_ratio_error=(weights.log_mean_error(log_weights).square() + error**2).sqrt(),
-        moved=moved,
-        diagnostics=diagnostics,
+        log_evidence_ratio=weights.log_mean(log_weights),
+        log_evidence_ratio_error=weights.error_of_log_mean(ess, count),
     )

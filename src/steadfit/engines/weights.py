@@ -2,8 +2,16 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
+
+PRIOR_DRAWS = 10
+"""The Pareto k is drawn towards 0.5 as if by so many more weights (Vehtari et al. 2024)."""
+TOO_UNEVEN = 1e-100
+"""With a quarter of the tail below this fraction of the largest weight, float64 cannot fit it."""
+EQUAL = 1e-9
+"""Weights that differ by a smaller fraction differ only by rounding."""
 
 
 def normalised(log_weights: Tensor) -> Tensor:
@@ -27,7 +35,12 @@ def log_mean(log_weights: Tensor) -> Tensor:
 
 def log_mean_error(log_weights: Tensor) -> Tensor:
     """The standard error of `log_mean`, for independent draws."""
-    return (1 / effective_size(log_weights) - 1 / log_weights.shape[-1]).clamp(min=0).sqrt()
+    return error_of_log_mean(effective_size(log_weights), log_weights.shape[-1])
+
+
+def error_of_log_mean(ess: Tensor, draws: int) -> Tensor:
+    """The same from an effective size that is already known."""
+    return (1 / ess - 1 / draws).clamp(min=0).sqrt()
 
 
 def k_threshold(draws: int) -> float:
@@ -45,10 +58,18 @@ def pareto_k(log_weights: Tensor) -> Tensor:
     tail = math.ceil(min(draws / 5, 3 * math.sqrt(draws)))
     if tail < 5:
         return log_weights.new_full(log_weights.shape[:-1], math.inf)
-    largest = log_weights.topk(tail + 1).values.flip(-1)
+    largest = _largest(log_weights, tail + 1)
     weights = (largest - largest[..., -1:]).exp()
     excess = weights[..., 1:] - weights[..., :1]
-    top = excess[..., -1:]
+    k = (tail * _pareto_shape(excess) + PRIOR_DRAWS / 2) / (tail + PRIOR_DRAWS)
+    k = k.nan_to_num(math.inf, math.inf)
+    k = k.masked_fill(weights[..., tail // 4] < TOO_UNEVEN, math.inf)
+    return k.masked_fill(excess[..., -1] < EQUAL, -math.inf)
+
+
+def _pareto_shape(excess: Tensor) -> Tensor:
+    """Zhang & Stephens's posterior mean over their grid, for rising excesses over a cut-off."""
+    tail, top = excess.shape[-1], excess[..., -1:]
     # Repeated draws tie with the cut-off, and would leave the grid below without a scale.
     smallest = excess.masked_fill(excess <= 0, math.inf).amin(-1, keepdim=True)
     quartile = torch.maximum(excess[..., int(tail / 4 + 0.5) - 1, None], smallest)
@@ -58,10 +79,14 @@ def pareto_k(log_weights: Tensor) -> Tensor:
     shapes = torch.log1p(-grid.unsqueeze(-1) * excess.unsqueeze(-2)).mean(-1)
     profile = tail * ((-grid / shapes).log() - shapes - 1)
     best = (profile.nan_to_num(-math.inf).softmax(-1) * grid).sum(-1, keepdim=True)
-    k = torch.log1p(-best * excess).mean(-1)
-    k = ((tail * k + 5) / (tail + 10)).nan_to_num(math.inf, math.inf)
-    k = k.masked_fill(weights[..., tail // 4] < 1e-100, math.inf)  # Too uneven for float64 to fit.
-    return k.masked_fill(top[..., 0] < 1e-9, -math.inf)
+    return torch.log1p(-best * excess).mean(-1)
+
+
+def _largest(values: Tensor, count: int) -> Tensor:
+    """In rising order. NumPy's vectorised selection is many times faster than torch's."""
+    if not values.is_cpu:
+        return values.topk(count).values.flip(-1)
+    return torch.from_numpy(np.sort(np.partition(values.detach().numpy(), -count)[..., -count:]))
 
 
 def resample(log_weights: Tensor, count: int) -> Tensor:
