@@ -1,6 +1,7 @@
 """The `steadfit` command. Nothing heavy is imported until the arguments have been accepted."""
 
 import argparse
+import gc
 import io
 import os
 import re
@@ -12,6 +13,7 @@ from typing import Any
 from steadfit import __version__
 from steadfit.cli import fit_options, flag
 from steadfit.errors import ConvergenceError, InputError
+from steadfit.results.formatting import printable
 
 # The library's messages advise in Python. These are the same things on the command line.
 _AS_OPTIONS = {
@@ -56,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            if argv is None:
+                _import_torch_for_good()
             status = args.run(args)
         sys.stdout.flush()
         return status
@@ -72,6 +76,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _say("stopped", "interrupted.", 130)
 
 
+def _import_torch_for_good() -> None:
+    """Keep the garbage collector off torch's objects, which a command needs to its end.
+
+    Scanning them, as they load and again at exit, takes a third of a short command's time.
+    """
+    gc.disable()
+    import torch  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+
+
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
     _say("note", message, 0)
 
@@ -80,6 +96,6 @@ def _say(kind: str, message: object, status: int) -> int:
     text = str(message)
     for pattern, option in _AS_OPTIONS.items():
         text = re.sub(pattern, option, text)  # type: ignore[call-overload]
-    shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    shown = "\n".join(map(printable, text.split("\n")))
     print(f"steadfit: {kind}: {shown}", file=sys.stderr)
     return status

@@ -6,7 +6,8 @@ import math
 import runpy
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -72,23 +73,21 @@ def _prior(text: str, place: str) -> Any:
         ) from None
 
 
+def _kinds() -> Iterator[tuple[str, type]]:
+    """Torch's distributions first, since Pyro takes a while to import."""
+    for module in ("torch.distributions", "steadfit.distributions", "pyro.distributions"):
+        for name, kind in vars(import_module(module)).items():
+            if isinstance(kind, type) and issubclass(kind, Distribution):
+                yield name, kind
+
+
 def _distribution(name: str, place: str) -> Any:
-    import pyro.distributions
-
-    from steadfit.distributions import LogUniform
-
-    offered = {**vars(pyro.distributions), **vars(torch.distributions), "LogUniform": LogUniform}
-    kinds = {
-        key: kind
-        for key, kind in offered.items()
-        if isinstance(kind, type) and issubclass(kind, Distribution)
-    }
-    for key, kind in kinds.items():
+    for key, kind in _kinds():
         if key.lower() == name.lower():
             return kind
     raise InputError(
         f"{place}: there is no distribution {name!r}. Common ones are Normal, Uniform, LogUniform, "
-        f"LogNormal, HalfNormal and Beta.{suggest(name, kinds)}"
+        f"LogNormal, HalfNormal and Beta.{suggest(name, dict(_kinds()))}"
     )
 
 
