@@ -81,9 +81,11 @@ def test_labels_have_units_and_stay_text():
 
 def test_a_model_that_sums_over_x_is_drawn_at_the_data():
     x = np.arange(1.0, 9)
-    data = sf.Data(x, 2 * x.cumsum(), 1.0)
+    data = sf.Data(x, np.where(x == 3, np.nan, 2 * x.cumsum()), 1.0)
     result = sf.least_squares(lambda x, rate: rate * torch.cumsum(x, 0), data)
-    assert_allclose(result.plot().axes[0].lines[0].get_ydata(), data.y)
+    ax, below = result.plot().axes
+    assert_allclose(ax.lines[0].get_ydata(), 2 * x.cumsum())  # the x without a y still counts
+    assert_allclose(markers(below)[0].get_offsets()[:, 1], 0, atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -130,3 +132,10 @@ def test_corner_ignores_a_layout_engine_in_the_users_style():
             drawn = post.corner(figure=figure)
             drawn.canvas.draw()
             assert drawn.subplotpars.wspace == 0.06
+
+
+def test_an_object_that_was_not_fitted_has_no_corner_plot():
+    data = sf.Data([1, 2, 3], [[1, 2, 3], [np.nan] * 3], 1.0)
+    with pytest.raises(sf.InputError, match="status is 'no data'"):
+        sf.fit(sf.models.line, data, draws=500, seed=0)[1].corner()
+    assert not plt.get_fignums()

@@ -23,7 +23,10 @@ def to_arviz(result: "Posterior") -> Any:
         raise ImportError("to_arviz needs ArviZ: pip install arviz.") from error
     if result.is_catalogue:
         raise InputError("to_arviz takes one object. Use result[k] for object k of a catalogue.")
-    count = len(next(iter(result.samples.values())))
+    first = next(iter(result.samples.values()))
+    if first.isnan().any():
+        raise InputError(f"This object has no draws to export: its status is {result.status!r}.")
+    count = len(first)
     chosen = torch.arange(count, device="cpu")
     groups: dict[str, Any] = {}
     options: dict[str, Any] = {}

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from steadfit.problem.curves import FunctionCurve
+
 if TYPE_CHECKING:
     from steadfit.results.base import Result
 
@@ -21,7 +23,16 @@ def fitted_values(result: "Result") -> Tensor:
         step = -(-predictor.draws.shape[2] // max(MOST_TERMS // data.y.numel(), FEWEST_DRAWS))
         predictor = replace(predictor, draws=predictor.draws[..., ::step], scatter=None)
     used = torch.atleast_2d(data.valid).any(0)
+    if needs_every_x(result):
+        placed = data.x.isfinite().all(-1) if data.x_has_columns else data.x.isfinite()
+        used = torch.atleast_2d(placed).any(0)
     fitted = torch.full_like(data.y, torch.nan)
     x = data.x[:, used] if data.x_per_object else data.x[used]
     fitted[..., used] = replace(result, predictor=predictor).predict(x).value
     return fitted.masked_fill(~data.valid, torch.nan)
+
+
+def needs_every_x(result: "Result") -> bool:
+    """Whether the model's value at one x depends on the others, even those without a y."""
+    curve = None if result.predictor is None else result.predictor.curve
+    return isinstance(curve, FunctionCurve) and not curve.function.pointwise

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from steadfit.results.posterior import Posterior
 
 MOST_PARAMETERS = 20
+PANEL_INCHES, MARGIN_INCHES = 2.1, 1.3
+FEWEST_BINS, MOST_BINS = 22, 40
+SHOWN_QUANTILES = (0.002, 0.998)
 
 
 def plot_corner(
@@ -34,20 +37,13 @@ def plot_corner(
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         import corner  # it imports ArviZ, which announces its next version
 
-    if result.is_catalogue:
-        raise InputError("A catalogue has a posterior for each object. Use result[k].corner().")
-    names = [names] if isinstance(names, str) else list(names or result.samples)
-    for name in (*names, *(truths or ())):
-        require_choice("A parameter's name", name, result.samples)
-    if len(names) > MOST_PARAMETERS:
-        raise InputError(
-            f"A corner plot of {len(names)} parameters cannot be read. Choose up to "
-            f"{MOST_PARAMETERS} with names=[...]."
-        )
+    names = _chosen_names(result, names, truths or {})
     draws = np.stack([result.samples[name].cpu().numpy() for name in names], axis=1)
+    if np.isnan(draws).any():
+        raise InputError(f"This object has no draws to plot: its status is {result.status!r}.")
     marked = [float(truths[name]) if truths and name in truths else None for name in names]
     if figure is None:
-        figure = plt.figure(figsize=(2.1 * len(names) + 1.3,) * 2, layout="none")
+        figure = plt.figure(figsize=(PANEL_INCHES * len(names) + MARGIN_INCHES,) * 2, layout="none")
     # Corner places its own axes, which a layout engine from the user's style would fight.
     figure.set_layout_engine("tight")  # "none" alone would keep the old engine's restrictions
     figure.set_layout_engine("none")
@@ -55,7 +51,7 @@ def plot_corner(
         draws,
         range=[_span(column, truth) for column, truth in zip(draws.T, marked, strict=True)],
         # Smoothing widens a narrow ridge, so use as little as the draws allow.
-        bins=int(np.clip(len(draws) ** (1 / 3), 22, 40)),
+        bins=int(np.clip(len(draws) ** (1 / 3), FEWEST_BINS, MOST_BINS)),
         smooth=1.0,
         color=CURVE,
         levels=(0.68, 0.95),
@@ -74,9 +70,25 @@ def plot_corner(
     return figure
 
 
+def _chosen_names(
+    result: "Posterior", names: Sequence[str] | None, truths: Mapping[str, float]
+) -> list[str]:
+    if result.is_catalogue:
+        raise InputError("A catalogue has a posterior for each object. Use result[k].corner().")
+    names = [names] if isinstance(names, str) else list(names or result.samples)
+    for name in (*names, *truths):
+        require_choice("A parameter's name", name, result.samples)
+    if len(names) > MOST_PARAMETERS:
+        raise InputError(
+            f"A corner plot of {len(names)} parameters cannot be read. Choose up to "
+            f"{MOST_PARAMETERS} with names=[...]."
+        )
+    return names
+
+
 def _span(draws: np.ndarray, truth: float | None) -> tuple[float, float]:
     """A mixture's far tails would squeeze the body of its posterior into one bin."""
-    low, high = np.quantile(draws, (0.002, 0.998))
+    low, high = np.quantile(draws, SHOWN_QUANTILES)
     if truth is not None:
         margin = (high - low) / 20
         low, high = min(low, truth - margin), max(high, truth + margin)

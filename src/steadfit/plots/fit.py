@@ -15,10 +15,10 @@ from torch import Tensor
 
 from steadfit.data import Data
 from steadfit.errors import InputError
-from steadfit.io.fitted import fitted_values
+from steadfit.io.fitted import fitted_values, needs_every_x
 from steadfit.plots.points import Points, draw_points
 from steadfit.plots.style import AS_TEXT, CURVE, PROBABILITY, axis_label
-from steadfit.problem.curves import FunctionCurve, ScaledCurve
+from steadfit.problem.curves import ScaledCurve
 from steadfit.results.formatting import printable
 from steadfit.results.intervals import ONE_SIGMA
 
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 
 GRID_POINTS = 600
 MOST_NAMED = 12
+MOST_AVOIDED = 10_000  # beyond so many points, finding the legend a free place takes seconds
+PLAIN_TICKS = (1, 10_000)  # in this range, 200 reads better than 2 × 10²
+RIGHT_MARGIN = 0.85  # of the axis, beyond which a name goes to the left of its point
 
 
 def plot_fit(
@@ -97,11 +100,10 @@ def _bands(
     result: "Result", x: np.ndarray, level: float, logarithmic: bool
 ) -> dict[str, np.ndarray]:
     """The curve, its band and, with scatter, the band in which true values lie, along a grid."""
-    assert result.predictor is not None
-    curve = result.predictor.curve
     grid = (np.geomspace if logarithmic else np.linspace)(x.min(), x.max(), GRID_POINTS)
-    if isinstance(curve, FunctionCurve) and not curve.function.pointwise:
-        grid = x  # on other x, such a function would be another function
+    if needs_every_x(result):  # on other x, such a function would be another function
+        assert result.data is not None
+        grid = _array(result.data.x[result.data.x.isfinite()])
     order = np.argsort(grid)
     parts = dict(zip(("value", "lower", "upper"), result.predict(grid, level), strict=True))
     if _scatter(result) > 0:
@@ -125,9 +127,10 @@ def _axes(ax: Axes | None, residuals: bool) -> tuple[Axes, Axes | None]:
 
 def _use_log_axes(ax: Axes, points: Points, fitted: np.ndarray) -> None:
     ax.set(xscale="log", yscale="log" if min(points.y.min(), fitted.min()) > 0 else "linear")
+    low, high = PLAIN_TICKS
     for axis, values in ((ax.xaxis, points.x), (ax.yaxis, points.y)):
-        if axis.get_scale() == "log" and values.min() >= 1 and values.max() <= 10_000:
-            axis.set_major_formatter("{x:g}")  # 200 reads better than 2 × 10²
+        if axis.get_scale() == "log" and low <= values.min() and values.max() <= high:
+            axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
 
 
@@ -146,7 +149,9 @@ def _draw_curve(ax: Axes, bands: dict[str, Any] | None, level: float, points: Po
     if ax.get_yscale() == "log":  # a band that nears zero would stretch the axis over many decades
         ax.set_ylim(max(ax.get_ylim()[0], points.y.min() / 10), auto=None)
     ax.legend(
-        loc="best" if len(points.x) < 10_000 else "upper left", frameon=False, fontsize="small"
+        loc="best" if len(points.x) < MOST_AVOIDED else "upper left",
+        frameon=False,
+        fontsize="small",
     )
 
 
@@ -181,13 +186,12 @@ def _draw_residuals(ax: Axes, points: Points, fitted: np.ndarray, noise: np.ndar
 
 
 def _mark_outliers(ax: Axes, points: Points, data: Data) -> None:
-    assert points.probability is not None
-    flagged = np.flatnonzero(points.probability > 0.5).tolist()
+    flagged = np.flatnonzero(points.flagged).tolist()
     names = defaultdict(list)  # repeated rows share a place
     for row in flagged if len(flagged) <= MOST_NAMED else ():
         names[points.x[row], points.y[row]].append(printable(data.labels[row]))
     for place, group in names.items():
-        near_edge = (ax.transScale + ax.transLimits).transform(place)[0] > 0.85
+        near_edge = (ax.transScale + ax.transLimits).transform(place)[0] > RIGHT_MARGIN
         offset, side = ((-5, 4), "right") if near_edge else ((5, 4), "left")
         style = {"textcoords": "offset points", "fontsize": "small", "ha": side, **AS_TEXT}
         ax.annotate(", ".join(group), place, offset, **style)

@@ -29,16 +29,19 @@ class Points:
     plus: np.ndarray | None = None
     xerr: np.ndarray | None = None
 
+    @property
+    def flagged(self) -> np.ndarray:
+        return np.zeros(len(self.x), bool) if self.probability is None else self.probability > 0.5
+
 
 def draw_points(ax: Axes, points: Points) -> None:
     """Shaded by outlier probability. Flagged points are diamonds, so colour is not needed."""
     count = len(points.x)
     probability = np.zeros(count) if points.probability is None else points.probability
     colours = PROBABILITY(probability)
-    size = float(np.clip(600 / count**0.75, 1.5, 20))
-    alpha = float(np.clip(14 / count**0.5, 0.35, 1))
+    size, alpha = _size_and_opacity(count)
     dense = count > MOST_ERROR_BARS
-    detected, flagged = points.side == 0, probability > 0.5
+    detected, flagged = points.side == 0, points.flagged
     if not dense:
         _draw_error_bars(ax, points, detected, colours, alpha)
     for rows, marker in ((detected & ~flagged, "o"), (detected & flagged, "D")):
@@ -58,6 +61,11 @@ def draw_points(ax: Axes, points: Points) -> None:
     for side in (-1, 1):
         if (rows := points.side == side).any():
             _draw_arrows(ax, points.x[rows], points.y[rows], side, colours[rows], size, alpha)
+
+
+def _size_and_opacity(count: int) -> tuple[float, float]:
+    """Markers start to shrink at about 100 points and to fade at 200, so that a crowd has shape."""
+    return float(np.clip(600 / count**0.75, 1.5, 20)), float(np.clip(14 / count**0.5, 0.35, 1))
 
 
 def _draw_error_bars(
