@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 
 import numpy as np
 import pytest
@@ -56,6 +57,21 @@ def test_latex_has_the_published_digits():
 )
 def test_latex_numbers(numbers, text):
     assert latex._with_errors(*numbers) == text
+
+
+def test_latex_spells_out_what_pdflatex_lacks():
+    assert latex.escaped("α Cen, Ω, Χ, −1, a--b") == r"$\alpha$ Cen, $\Omega$, X, $-$1, a-{}-b"
+
+
+def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
+    path = tmp_path / "kept.csv"
+    path.write_text("kept")
+    path.chmod(0o444)
+    # Root may write anything, so ask the file's mode.
+    monkeypatch.setattr(os, "access", lambda place, mode: bool(place.stat().st_mode & 0o200))
+    with pytest.raises(sf.InputError, match=r"kept\.csv is read-only"):
+        exports.write_csv({"a": [1]}, path)
+    assert path.read_text() == "kept"
 
 
 def test_text_from_a_file_stays_text(tmp_path):

@@ -17,6 +17,10 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
         raise InputError(f"Cannot write {path}: the folder {target.parent} does not exist.")
     if target.exists() and not target.is_file():
         raise InputError(f"Cannot write {path}: it is a folder or a device, not a file.")
+    # A rename would replace a file that its owner has made read-only to keep it.
+    for place in (target.parent, target):
+        if place.exists() and not os.access(place, os.W_OK):
+            raise InputError(f"Cannot write {path}: {place} is read-only.")
     return target
 
 

@@ -14,6 +14,7 @@ import torch
 
 from steadfit.io.atomic import replacing
 from steadfit.io.fitted import fitted_values
+from steadfit.io.formulas import guarded
 
 # These are large or are not numbers. `save` keeps them.
 _NOT_IN_JSON = {"samples", "data", "noise", "predictor", "model", "priors", "solution"}
@@ -34,6 +35,9 @@ def to_json(result: Any, leave_out: Iterable[str] = ()) -> str:
 def _plain(value: Any) -> Any:
     if hasattr(value, "to_dict"):
         value = value.to_dict("records")
+    elif torch.is_tensor(value):  # in one step, since a catalogue has millions of numbers
+        numbers = value.detach().cpu().numpy()
+        return np.ma.masked_array(numbers, ~np.isfinite(numbers)).tolist()
     elif hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -90,6 +94,5 @@ def write_csv(columns: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
-        # A spreadsheet would run such text as a formula.
-        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+        return guarded(value)
     return "" if value != value else value

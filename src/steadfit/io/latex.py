@@ -1,15 +1,28 @@
 """A result's parameters as a LaTeX table."""
 
 import math
-from typing import TYPE_CHECKING
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from steadfit.results.formatting import printable, rounded
+from steadfit.results.intervals import ONE_SIGMA, quantiles, tails
 
 if TYPE_CHECKING:
     from steadfit.results.base import Result
 
-_ESCAPES = str.maketrans(
+_GREEK = zip(
+    "αβγδεϵζηθικλμνξπρςστυφϕχψωΓΔΘΛΞΠΣΥΦΨΩ",
+    """alpha beta gamma delta varepsilon epsilon zeta eta theta iota kappa lambda mu nu xi pi rho
+    varsigma sigma tau upsilon varphi phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon
+    Phi Psi Omega""".split(),  # noqa: SIM905
+    strict=True,
+)
+_ESCAPES = str.maketrans("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo") | str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
+    | {letter: f"$\\{name}$" for letter, name in _GREEK}
+    | {"−": "$-$", "′": "$'$", "″": "$''$", "≤": r"$\le$", "≥": r"$\ge$", "☉": r"$\odot$"}
     | {
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
@@ -22,6 +35,8 @@ _ESCAPES = str.maketrans(
         "*": "{*}",
     }
 )
+_LIGATURE = re.compile(r"(?<=-)(?=-)|(?<=[!?])(?=`)")
+_LEAST_EVIDENCE_ERROR = 0.001  # sets the digits of an evidence that is exact
 
 
 def to_latex(result: "Result") -> str:
@@ -29,41 +44,43 @@ def to_latex(result: "Result") -> str:
 
     A posterior is given as its median and the two sides of its central 68% interval.
     """
-    if result.is_catalogue:
-        labels = result.to_table()["object"].tolist()
-        head = ["Object", *map(escaped, result.values)]
-        columns = [_cells(result, name) for name in result.values]
-        rows = [list(row) for row in zip(map(escaped, labels), *columns, strict=True)]
-    else:
-        head = ["Parameter", "Value"]
-        rows = [[escaped(name), *_cells(result, name)] for name in result.values]
-        rows += [
-            [escaped(name), f"{_plain(float(at))} (fixed)"] for name, at in result.fixed.items()
-        ]
-        if (evidence := getattr(result, "log_evidence", None)) is not None and evidence.isfinite():
-            error = max(float(result.log_evidence_error), 0.001)  # type: ignore[attr-defined]
-            rows.append([r"$\ln Z$", _with_errors(float(evidence), error, error)])
+    head, *rows = _object_rows(result) if result.is_catalogue else _parameter_rows(result)
     lines = [" & ".join(row) + r" \\" for row in (head, *rows)]
     body = [r"\hline", lines[0], r"\hline", *lines[1:], r"\hline"]
     return "\n".join([rf"\begin{{tabular}}{{l{'r' * (len(head) - 1)}}}", *body, r"\end{tabular}"])
 
 
+def _object_rows(result: "Result") -> list[Sequence[str]]:
+    labels = map(escaped, result.to_table()["object"].tolist())
+    columns = [_cells(result, name) for name in result.values]
+    return [["Object", *map(escaped, result.values)], *zip(labels, *columns, strict=True)]
+
+
+def _parameter_rows(result: Any) -> list[Sequence[str]]:
+    rows: list[Sequence[str]] = [["Parameter", "Value"]]
+    rows += [[escaped(name), *_cells(result, name)] for name in result.values]
+    rows += [[escaped(name), f"{_plain(float(at))} (fixed)"] for name, at in result.fixed.items()]
+    if (evidence := getattr(result, "log_evidence", None)) is not None and evidence.isfinite():
+        error = max(float(result.log_evidence_error), _LEAST_EVIDENCE_ERROR)
+        rows.append([r"$\ln Z$", _with_errors(float(evidence), error, error)])
+    return rows
+
+
 def escaped(text: object) -> str:
     r"""Text that LaTeX prints as it is.
 
-    >>> print(escaped("t_0 & 5%"))
-    t\_0 \& 5\%
+    >>> print(escaped("Ω_m & 5%"))
+    $\Omega$\_m \& 5\%
     """
-    return printable(text).translate(_ESCAPES)
+    composed = unicodedata.normalize("NFC", printable(text))
+    return _LIGATURE.sub("{}", composed.translate(_ESCAPES))
 
 
-def _cells(result: "Result", name: str) -> list[str]:
+def _cells(result: Any, name: str) -> list[str]:
     value = result.values[name]
     minus = plus = result.errors[name]
     if hasattr(result, "log_evidence"):
-        from steadfit.results.intervals import ONE_SIGMA, quantiles, tails
-
-        low, high = quantiles(result.samples[name], tails(ONE_SIGMA))  # type: ignore[attr-defined]
+        low, high = quantiles(result.samples[name], tails(ONE_SIGMA))
         minus, plus = value - low, high - value
     columns = (part.reshape(-1).tolist() for part in (value, minus, plus))
     return [_with_errors(*numbers) for numbers in zip(*columns, strict=True)]

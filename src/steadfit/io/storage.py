@@ -21,6 +21,7 @@ FORMAT = "steadfit-result"
 VERSION = 1
 MANIFEST = "result.json"
 FINGERPRINT_POINTS = 64
+FINGERPRINT_TOLERANCE = 1e-6  # enough for another CPU, or for single precision inside the function
 
 
 def save(result: Any, path: str | os.PathLike[str]) -> None:
@@ -117,11 +118,8 @@ def _fingerprint(result: Any) -> torch.Tensor | None:
         first = predictor.theta.isfinite().flatten(1).all(1).int().argmax().view(1)
         chosen = predictor.select(first)
         x = data.x[first] if data.x_per_object else data.x.unsqueeze(0)
-        x = (
-            x[:, torch.atleast_2d(data.valid)[first[0]]]
-            if predictor.curve.function.pointwise
-            else x
-        )
+        if predictor.curve.function.pointwise:
+            x = x[:, torch.atleast_2d(data.valid)[first[0]]]
         curve = chosen.curve.evaluate(x, chosen.theta).flatten()
     return curve[:: -(-len(curve) // FINGERPRINT_POINTS)]
 
@@ -138,8 +136,7 @@ def _require_same_model(result: Any, model: Any, fingerprint: Any, wants_functio
         curve = _fingerprint(result)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"model is not the function {name!r} that was fitted: {error}") from error
-    # Loose enough for another CPU, or for single precision inside the function.
-    tolerance = 1e-6 * float(fingerprint.nan_to_num(0, 0, 0).abs().max())
+    tolerance = FINGERPRINT_TOLERANCE * float(fingerprint.nan_to_num(0, 0, 0).abs().max())
     if (
         curve is None
         or curve.shape != fingerprint.shape

@@ -2,14 +2,14 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from steadfit.course.files import replace_file
 from steadfit.errors import InputError
+from steadfit.io.formulas import guarded, unguarded
 
-_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
+_DECIMALS = 6  # hides the rounding in a sum of marks
 
 
 def write_table(
@@ -58,7 +58,7 @@ def _label(
         raise InputError(f"{path} has two columns called {repeated[0]!r}.")
     table = {}
     for line, row in enumerate(rows, start=first):
-        values = [_unguarded(value.strip()) for value in row]
+        values = [unguarded(value.strip()) for value in row]
         labels = names + [""] * (len(values) - len(names))
         values += [""] * (len(labels) - len(values))
         pairs = list(zip(labels, values, strict=True))
@@ -71,9 +71,5 @@ def _label(
 
 def _cell(value: str | float) -> str | float:
     if isinstance(value, str):
-        return f"'{value}" if _FORMULA.match(value) else value
-    return int(value) if value == int(value) else round(value, 6)
-
-
-def _unguarded(value: str) -> str:
-    return value[1:] if value.startswith("'") and _FORMULA.match(value, 1) else value
+        return guarded(value)
+    return int(value) if value == int(value) else round(value, _DECIMALS)
