@@ -105,3 +105,16 @@ def test_a_release_refuses_a_stray_solution_and_a_folder_in_use(tmp_path):
 def test_the_command_line_reports_an_error_in_a_line(tmp_path, capsys):
     assert main(["generate", "--solutions", str(tmp_path)]) == 1
     assert "holds no source notebooks" in capsys.readouterr().err
+
+
+def test_a_release_holds_no_private_notes_or_grades(tmp_path):
+    root, folder = tmp_path / "course", tmp_path / "release"
+    room.write_source(root / "solutions")
+    for name in ("constraints.txt", "roster.txt"):
+        (root / name).write_text(name)
+    release(root, root / "solutions", folder)
+    assert [path.name for path in folder.glob("*.txt")] == ["constraints.txt"]
+    (root / "docs/marked").mkdir(parents=True)
+    (root / "docs/marked/grading.json").write_text("{}")
+    with pytest.raises(InputError, match="docs/marked holds grades"):
+        release(root, root / "solutions", folder)

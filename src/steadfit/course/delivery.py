@@ -32,8 +32,7 @@ def deliver(files: Mapping[str, bytes], folder: Path) -> list[str]:
         elif untouched:
             path.unlink(missing_ok=True)
         elif name in files and before.get(name) != after[name]:
-            beside = write_beside(path, files[name])
-            notes.append(f"Kept {path}, which has been edited. The new version is {beside.name}.")
+            notes.append(write_beside(path, files[name]))
     manifest = json.dumps({"format": 1, "files": after}, indent=1, sort_keys=True)
     replace_file(folder / MANIFEST, manifest.encode())
     return notes

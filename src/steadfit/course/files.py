@@ -14,11 +14,11 @@ def replace_file(path: Path, contents: bytes) -> None:
         draft.write_bytes(contents)
 
 
-def write_beside(path: Path, contents: bytes) -> Path:
-    """Write a new version next to a file that must stay, under a name that holds no work."""
+def write_beside(path: Path, contents: bytes) -> str:
+    """Write a new version next to an edited file, under a name that holds no work, and say so."""
     beside, number = path.with_name(f"{path.stem}.new{path.suffix}"), 1
     while beside.exists() and beside.read_bytes() != contents:
         number += 1
         beside = path.with_name(f"{path.stem}.new{number}{path.suffix}")
     replace_file(beside, contents)
-    return beside
+    return f"Kept {path}, which has been edited. The new version is {beside.name}."

@@ -7,6 +7,7 @@ import nbformat
 
 from steadfit.course.delivery import MANIFEST, deliver
 from steadfit.course.files import replace_file, write_beside
+from steadfit.course.grading import STAMP
 from steadfit.course.source import Homework, content_digest, homework_names, load_homework
 from steadfit.errors import InputError
 
@@ -16,7 +17,7 @@ HANDED_OUT = (
     "LICENSE",
     "Makefile",
     "README.md",
-    "*.txt",
+    "constraints.txt",
     "environment.yml",
     "pyproject.toml",
     "docs/**/*",
@@ -39,8 +40,7 @@ def regenerate(solutions: Path, folder: Path) -> list[str]:
         elif stamp == homework.student_version.metadata.steadfit.digest:
             notes.append(f"Kept {path}, which has been edited. Its source has not changed.")
         else:
-            beside = write_beside(path, _serialised(homework))
-            notes.append(f"Kept {path}, which has been edited. The new version is {beside.name}.")
+            notes.append(write_beside(path, _serialised(homework)))
     return notes
 
 
@@ -70,15 +70,17 @@ def release(root: Path, solutions: Path, folder: Path, names: Sequence[str] = ()
     for name in names or homework_names(solutions):
         files[f"homework/{name}.ipynb"] = _serialised(load_homework(solutions, name))
     for name, contents in files.items():
-        _require_no_solution(name, contents)
-    for path in folder.rglob("*.ipynb"):
-        _require_no_solution(str(path), path.read_bytes())
+        _require_nothing_private(name, contents)
+    for path in (*folder.rglob("*.ipynb"), *folder.rglob(STAMP)):
+        _require_nothing_private(str(path), path.read_bytes())
     return deliver(files, folder)
 
 
-def _require_no_solution(name: str, contents: bytes) -> None:
+def _require_nothing_private(name: str, contents: bytes) -> None:
     if name.endswith(".ipynb") and (b"BEGIN SOLUTION" in contents or b"BEGIN HIDDEN" in contents):
         raise InputError(f"{name} holds solutions or hidden tests. Move it before a release.")
+    if Path(name).name == STAMP:
+        raise InputError(f"{Path(name).parent} holds grades. Move it before a release.")
 
 
 def _is_litter(name: str) -> bool:

@@ -42,15 +42,7 @@ def tully_fisher(xerr: bool = True) -> Data:
     >>> len(tully_fisher())
     55
     """
-    x, x_error, y, y_error = _columns("tully_fisher")
-    return Data(
-        x,
-        y,
-        y_error,
-        xerr=x_error if xerr else None,
-        x_label="log10(velocity / (km / s))",
-        y_label="absolute K magnitude",
-    )
+    return _relation("tully_fisher", xerr, "log10(velocity / (km / s))", "absolute K magnitude")
 
 
 def size_mass(xerr: bool = True) -> Data:
@@ -62,15 +54,13 @@ def size_mass(xerr: bool = True) -> Data:
     >>> len(size_mass())
     1854
     """
-    x, x_error, y, y_error = _columns("size_mass")
-    return Data(
-        x,
-        y,
-        y_error,
-        xerr=x_error if xerr else None,
-        x_label="log10(stellar mass / solMass)",
-        y_label="log10(effective radius / kpc)",
-    )
+    labels = "log10(stellar mass / solMass)", "log10(effective radius / kpc)"
+    return _relation("size_mass", xerr, *labels)
+
+
+def _relation(name: str, xerr: bool, x_label: str, y_label: str) -> Data:
+    x, x_error, y, y_error = _columns(name)
+    return Data(x, y, y_error, xerr=x_error if xerr else None, x_label=x_label, y_label=y_label)
 
 
 def _columns(name: str) -> np.ndarray:

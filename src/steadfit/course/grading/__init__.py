@@ -5,3 +5,6 @@ notebooks     read it, trusting nothing           records     store the result, 
 identities    decide whose data it gets           marks       merge in the written answers' marks
 assembly      put the official cells back         reports     write the grades and the feedback
 """
+
+STAMP = "grading.json"
+"""The file that marks a folder as holding grades."""

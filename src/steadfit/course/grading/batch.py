@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from steadfit.course.files import replace_file
+from steadfit.course.grading import STAMP
 from steadfit.course.grading.grades import Grade, combine
 from steadfit.course.grading.identities import assign_ids, read_roster
 from steadfit.course.grading.marks import MarkSheet
@@ -85,7 +86,7 @@ def grade(
 
 def _claim(out: Path, homework: Homework) -> None:
     """Mark `out` as this homework's, so that nobody's files and no other marks are overwritten."""
-    stamp = out / "grading.json"
+    stamp = out / STAMP
     if stamp.exists():
         try:
             stored = json.loads(stamp.read_bytes())

@@ -15,13 +15,15 @@ from nbgrader.preprocessors import IgnorePattern, LimitOutput
 from nbgrader.utils import determine_grade
 
 from steadfit.course.grading.kernel import Kernel, Stopped, start_kernel
-from steadfit.course.grading.notebooks import Cell, picture_url
+from steadfit.course.grading.notebooks import Cell, picture_url, well_formed
 from steadfit.course.grading.sandbox import Sandbox
 from steadfit.course.source import Homework, Part, Role
 
 NOTEBOOK_TIME = 5  # in units of a cell's limit
 MOST_STOPS = 4  # after so many, the rest of the notebook is not run
 MOST_RUNS = 10
+_ERROR_CHARACTERS = 500
+_OUTPUT_LINES = 200
 _HELPER = "__import__('importlib').import_module('steadfit.course.grading.in_kernel')"
 _CONTROL = "from steadfit.course import check; check.close('control', 0.0, 1.0)"
 _IMPORT = re.compile(r"^(?:import|from) [\w., ]+$", re.MULTILINE)
@@ -150,12 +152,12 @@ def _error(cell: NotebookNode) -> str:
     if not errors:
         return ""
     kind = "" if errors[0].ename == "CheckFailed" else f"{errors[0].ename}: "
-    return f"{kind}{errors[0].evalue}"[:500].encode(errors="replace").decode() or errors[0].ename
+    return well_formed(f"{kind}{errors[0].evalue}"[:_ERROR_CHARACTERS]) or errors[0].ename
 
 
 def _shown_outputs(cell: NotebookNode) -> list[tuple[str, str]]:
     """Outputs as plain text and pictures. A submission's HTML and scripts are never passed on."""
-    cell, _ = LimitOutput(max_lines=200).preprocess_cell(nbformat.from_dict(cell), {}, 0)
+    cell, _ = LimitOutput(max_lines=_OUTPUT_LINES).preprocess_cell(nbformat.from_dict(cell), {}, 0)
     shown = []
     for output in cell.outputs:
         if output.output_type == "error":
@@ -164,5 +166,5 @@ def _shown_outputs(cell: NotebookNode) -> list[tuple[str, str]]:
             kind, text = "picture", picture
         else:
             kind, text = "text", output.get("text") or output.get("data", {}).get("text/plain", "")
-        shown.append((kind, _COLOUR.sub("", str(text)).encode(errors="replace").decode()))
+        shown.append((kind, well_formed(_COLOUR.sub("", str(text)))))
     return shown

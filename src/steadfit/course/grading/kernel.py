@@ -25,6 +25,7 @@ from steadfit.course.grading.watchdog import Watchdog
 _CELL_OUTPUT = 2_000_000  # characters that are kept
 _NOTEBOOK_OUTPUT = 20_000_000
 _START_SECONDS = 300
+_OUTPUT_SECONDS = 60  # to wait for the rest of a finished cell's output
 # The libraries log each death of a kernel, which here is a student's result and not a fault.
 _QUIET = logging.Logger(__name__, logging.CRITICAL)
 
@@ -100,7 +101,7 @@ def start_kernel(sandbox: Sandbox, cancel: threading.Event) -> Iterator[Kernel]:
         executor = _Executor(
             timeout=None,  # the watchdog keeps the time
             startup_timeout=_START_SECONDS,
-            iopub_timeout=60,
+            iopub_timeout=_OUTPUT_SECONDS,
             raise_on_iopub_timeout=False,
             shutdown_kernel="immediate",
             log=_QUIET,

@@ -68,6 +68,11 @@ def picture_url(bundle: Any) -> str:
     return ""
 
 
+def well_formed(text: str) -> str:
+    """Text that can be written. JSON and file names may hold half a surrogate pair."""
+    return text.encode(errors="replace").decode()
+
+
 def _get(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
@@ -76,5 +81,4 @@ def _get(value: Any, *keys: str) -> Any:
 
 def _text(value: Any) -> str:
     lines = value if isinstance(value, list) else [value]
-    text = "".join(line for line in lines if isinstance(line, str))
-    return text.encode(errors="replace").decode()  # JSON allows half a surrogate pair
+    return well_formed("".join(line for line in lines if isinstance(line, str)))

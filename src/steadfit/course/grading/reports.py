@@ -16,6 +16,8 @@ from steadfit.course.grading.notebooks import read_cell
 from steadfit.course.grading.spreadsheets import write_table
 from steadfit.course.source import Homework, Part, Role
 
+_LONGEST_FILE_NAME = 50
+_FAILURES_SHOWN = 3
 _PAGES = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
 _PAGES.filters.update(cell_html=cell_html, g="{:g}".format)
 _PAGES.globals.update(code_styles=code_styles)
@@ -60,7 +62,8 @@ def _row(grade: Grade, page: str) -> dict[str, str | float]:
 
 def _feedback_names(grades: Sequence[Grade]) -> list[str]:
     """File names that are safe everywhere, and differ even where case is ignored."""
-    names = [re.sub(r"[^\w-]+", "_", one.submission.student)[:50].strip("_-") for one in grades]
+    words = (re.sub(r"[^\w-]+", "_", one.submission.student) for one in grades)
+    names = [word[:_LONGEST_FILE_NAME].strip("_-") for word in words]
     uses = Counter(name.casefold() for name in names)
     return [
         f"feedback/{name}.html"
@@ -79,7 +82,7 @@ def _statistics(part: Part, grades: Sequence[Grade]) -> dict[str, Any]:
     kinds = defaultdict(list)
     for text in failures:
         kinds[re.sub(r"(?<!\w)-?\d[\d.e+-]*", "", text)].append(text)
-    commonest = sorted(kinds.values(), key=len, reverse=True)[:3]
+    commonest = sorted(kinds.values(), key=len, reverse=True)[:_FAILURES_SHOWN]
     return {
         "name": part.name,
         "points": part.points,

@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from steadfit.course.grading.assembly import is_copy_of
-from steadfit.course.grading.notebooks import Notebook, read_notebook
+from steadfit.course.grading.notebooks import Notebook, read_notebook, well_formed
 from steadfit.course.source import Homework
 from steadfit.errors import InputError
 
@@ -108,7 +108,7 @@ def _group(files: list[_File]) -> dict[tuple[str, str], list[_File]]:
     groups = defaultdict(list)
     for file in files:
         first, *rest = file.path.parts[depth:]
-        first = unicodedata.normalize("NFC", first).encode(errors="replace").decode()
+        first = well_formed(unicodedata.normalize("NFC", first))
         if (
             match := _MOODLE.match(first)
             or _CANVAS_ANONYMOUS.fullmatch(first)
@@ -145,7 +145,7 @@ def _choose(student: str, key: str, files: list[_File], homework: Homework) -> S
 
 
 def _read(student: str, key: str, file: _File, homework: Homework) -> Submission:
-    name = file.path.name.encode(errors="replace").decode()
+    name = well_formed(file.path.name)
     try:
         with file.open() as stream:
             contents = stream.read(LARGEST_FILE + 1)

@@ -11,6 +11,7 @@ import psutil
 from steadfit.course.grading.sandbox import Limits
 
 _TICK = 0.2
+_WAITING_SHARE = 0.05  # of the time spent waiting for a core or a disk, so that no wait is endless
 _MOST_FILES = 10_000
 
 
@@ -73,7 +74,7 @@ class Watchdog(threading.Thread):
                 used = sum(process.cpu_times()[:2])
                 cpu += max(used - self._cpu.get(process.pid, 0.0), 0.0)
                 self._cpu[process.pid] = used
-        self.seconds += max(cpu, elapsed / 20 if busy else elapsed)
+        self.seconds += max(cpu, _WAITING_SHARE * elapsed if busy else elapsed)
         if memory > self._limits.megabytes * 2**20:
             return "out of memory"
         if len(processes) > self._limits.processes:
