@@ -19,7 +19,6 @@ from torch.distributions import Beta, HalfNormal, LogNormal, Normal, Uniform
 
 import steadfit as sf
 
-POINTS = 25
 DRAWS = 3000
 LEVELS = (0.68, 0.95)
 LINE = {"intercept": Normal(0.0, 2.0), "slope": Normal(0.0, 2.0)}
@@ -37,21 +36,21 @@ def drawn(priors, seed):
         return {name: float(prior.sample()) for name, prior in priors.items()}
 
 
-def line(seed, limits=False, outliers=False, x_errors=False, truth=None, slip=None):
+def line(seed, limits=False, outliers=False, x_errors=False, truth=None, slip=None, points=25):
     """A posterior, the truth and the true flags. A given `truth` is fitted with default priors."""
     rng = np.random.default_rng(seed)
     priors = LINE | (X_ERRORS if x_errors else {}) | (OUTLIERS if outliers else {})
     given, truth = (priors, drawn(priors, seed)) if truth is None else (None, truth)
-    true_x = rng.normal(truth.get("x_mean", 0), truth.get("x_scale", 1), POINTS)
-    errors, x_noise = rng.uniform(0.3, 1, POINTS), rng.normal(size=POINTS)
+    true_x = rng.normal(truth.get("x_mean", 0), truth.get("x_scale", 1), points)
+    errors, x_noise = rng.uniform(0.3, 1, points), rng.normal(size=points)
     rho = 0.4 * x_errors
     y = (
         truth["intercept"]
         + truth["slope"] * true_x
-        + x_errors * truth.get("scatter", 0) * rng.normal(size=POINTS)
+        + x_errors * truth.get("scatter", 0) * rng.normal(size=points)
     )
-    y += errors * (rho * x_noise + math.sqrt(1 - rho**2) * rng.normal(size=POINTS))
-    bad = outliers & (rng.uniform(size=POINTS) < truth.get("outlier_fraction", 0))
+    y += errors * (rho * x_noise + math.sqrt(1 - rho**2) * rng.normal(size=points))
+    bad = outliers & (rng.uniform(size=points) < truth.get("outlier_fraction", 0))
     if outliers:
         y = np.where(
             bad, rng.normal(truth["outlier_mean"], np.hypot(truth["outlier_scale"], errors)), y
@@ -119,6 +118,7 @@ KINDS = {
     "outliers": partial(line, outliers=True),
     "x errors and scatter": partial(line, x_errors=True),
     "all together": partial(line, limits=True, outliers=True, x_errors=True),
+    "long table": partial(line, limits=True, x_errors=True, points=600),
     "nonlinear": nonlinear,
     "waterfall": waterfall,
 }

@@ -49,7 +49,7 @@ class LogUniform(TransformedDistribution):
     """A prior that is uniform in the logarithm, from `low` to `high`."""
 
     def __init__(self, low: Value, high: Value, validate_args: bool | None = None) -> None:
-        low, high = likelihoods._tensors(low, high)
+        low, high = likelihoods.floating(low, high)
         if not ((low > 0) & (low < high)).all():
             raise InputError(f"LogUniform needs 0 < low < high, not {low} and {high}.")
         base = Uniform(low.log(), high.log(), validate_args=False)
@@ -86,7 +86,7 @@ class _Pointwise(TorchDistribution):
         upper: Tensor | None = None,
         lower: Tensor | None = None,
     ) -> None:
-        tensors = dict(zip(self.arg_constraints, likelihoods._tensors(*parameters), strict=True))
+        tensors = dict(zip(self.arg_constraints, likelihoods.floating(*parameters), strict=True))
         self.upper = self.lower = None
         for name, mask in (("upper", upper), ("lower", lower)):
             if mask is not None:

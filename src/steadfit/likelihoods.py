@@ -44,13 +44,13 @@ FORMS = ("mixture", "threshold")
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
-def _tensors(*values: Any) -> list[Tensor]:
+def floating(*values: Any) -> list[Tensor]:
     """Numbers and arrays as floating tensors like the tensors among them, or else float64."""
     given = [value for value in values if isinstance(value, Tensor)]
-    floating = [value.dtype for value in given if value.is_floating_point()]
-    if len(floating) == len(values):
+    kinds = [value.dtype for value in given if value.is_floating_point()]
+    if len(kinds) == len(values):
         return list(values)
-    dtype = max(floating, key=lambda kind: kind.itemsize, default=torch.float64)
+    dtype = max(kinds, key=lambda kind: kind.itemsize, default=torch.float64)
     device = given[0].device if given else None
     return [torch.as_tensor(value, dtype=dtype, device=device) for value in values]
 
@@ -70,7 +70,7 @@ def gaussian(y: Value, mean: Value, sigma: Value) -> Tensor:
     >>> round(float(gaussian(1.0, 0.0, 1.0)), 6)
     -1.418939
     """
-    y, mean, sigma = _tensors(y, mean, sigma)
+    y, mean, sigma = floating(y, mean, sigma)
     # Dividing first keeps float32 fluxes near 1e-26 from underflowing when squared.
     z = (y - mean) / sigma
     return torch.addcmul(-LOG_ROOT_TWO_PI - sigma.log(), z, z, value=-0.5)
@@ -78,14 +78,14 @@ def gaussian(y: Value, mean: Value, sigma: Value) -> Tensor:
 
 def split_gaussian(y: Value, mean: Value, minus: Value, plus: Value) -> Tensor:
     r"""A measurement :math:`y^{+\sigma_+}_{-\sigma_-}`: a mean above `y` is judged by `plus`."""
-    y, mean, minus, plus = _tensors(y, mean, minus, plus)
+    y, mean, minus, plus = floating(y, mean, minus, plus)
     side = torch.where(mean > y, plus, minus)
     return gaussian(y, mean, side) + torch.log(2 * side / (minus + plus))
 
 
 def correlated_gaussian(y: Tensor, mean: Value, cov: Tensor) -> Tensor:
     r""":math:`\ln N(y \mid \mu, \Sigma)`: one total for points (..., n) and `cov` (..., n, n)."""
-    y, mean, cov = _tensors(y, mean, cov)
+    y, mean, cov = floating(y, mean, cov)
     root, failed = torch.linalg.cholesky_ex(cov)
     if failed.any():
         raise InputError(f"cov is not positive definite: it fails at row {int(failed.max())}.")
@@ -137,12 +137,12 @@ def log_normal_cdf(z: Value) -> Tensor:
     >>> f"{value.item():.7f} {torch.autograd.grad(value, z)[0].item():.7f}"
     '-804.6084420 40.0249688'
     """
-    return _LogNormalCdf.apply(*_tensors(z))
+    return _LogNormalCdf.apply(*floating(z))
 
 
 def inverse_mills(z: Value) -> Tensor:
     r""":math:`\phi(z) / \Phi(z)`, the derivative of :math:`\ln \Phi(z)`."""
-    return _InverseMills.apply(*_tensors(z))
+    return _InverseMills.apply(*floating(z))
 
 
 def limit_curvature(z: Tensor, mills: Tensor) -> Tensor:
@@ -155,7 +155,7 @@ def limit_curvature(z: Tensor, mills: Tensor) -> Tensor:
 
 def upper_limit(limit: Value, mean: Value, sigma: Value) -> Tensor:
     r"""A non-detection: :math:`\ln \Phi((F_\mathrm{lim} - \mu) / \sigma)` (Sawicki 2012)."""
-    limit, mean, sigma = _tensors(limit, mean, sigma)
+    limit, mean, sigma = floating(limit, mean, sigma)
     return log_normal_cdf((limit - mean) / sigma)
 
 
@@ -168,7 +168,7 @@ def censored(
     y: Value, mean: Value, sigma: Value, upper: Tensor | None = None, lower: Tensor | None = None
 ) -> Tensor:
     """Detections and limits together. Where a mask is true, `y` is the threshold."""
-    y, mean, sigma = _tensors(y, mean, sigma)
+    y, mean, sigma = floating(y, mean, sigma)
     terms = gaussian(y, mean, sigma)
     for mask, limit in ((upper, upper_limit), (lower, lower_limit)):
         if mask is not None:
@@ -210,7 +210,7 @@ def _log_add(first: Tensor, second: Tensor) -> Tensor:
 
 def _joint(log_good: Value, log_bad: Value, fraction: Value) -> tuple[Tensor, Tensor]:
     """The log probability of a point together with each value of its flag."""
-    log_good, log_bad, fraction = _tensors(log_good, log_bad, fraction)
+    log_good, log_bad, fraction = floating(log_good, log_bad, fraction)
     return log_good + torch.log1p(-fraction), log_bad + fraction.log()
 
 
@@ -244,7 +244,7 @@ def hogg_components(
 
     `outlier_scale` is :math:`\sqrt{V_b}`. On a limit row both components are censored.
     """
-    y, mean, sigma, outlier_mean, scale = _tensors(y, mean, sigma, outlier_mean, outlier_scale)
+    y, mean, sigma, outlier_mean, scale = floating(y, mean, sigma, outlier_mean, outlier_scale)
     good = censored(y, mean, sigma, upper, lower)
     return good, censored(y, outlier_mean, torch.hypot(sigma, scale), upper, lower)
 
@@ -297,7 +297,7 @@ def anomaly(
     -9.2103
     """
     require_choice("form", form, FORMS)
-    y, mean, sigma, fraction, width = _tensors(y, mean, sigma, fraction, anomaly_range)
+    y, mean, sigma, fraction, width = floating(y, mean, sigma, fraction, anomaly_range)
     combine = _log_add if form == "mixture" else torch.maximum
     return combine(*_joint(gaussian(y, mean, sigma), -width.log(), fraction))
 
@@ -306,5 +306,5 @@ def anomaly_probability(
     y: Value, mean: Value, sigma: Value, fraction: Value, anomaly_range: Value
 ) -> Tensor:
     """The probability that a cell is anomalous, for one set of parameters."""
-    y, mean, sigma, fraction, width = _tensors(y, mean, sigma, fraction, anomaly_range)
+    y, mean, sigma, fraction, width = floating(y, mean, sigma, fraction, anomaly_range)
     return outlier_probability(gaussian(y, mean, sigma), -width.log(), fraction)

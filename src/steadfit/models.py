@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from steadfit.errors import InputError
-from steadfit.likelihoods import Value, _tensors
+from steadfit.likelihoods import Value, floating
 from steadfit.runtime import whole_number
 
 __all__ = ["line", "linear", "modified_blackbody", "polynomial", "power_law"]
@@ -51,7 +51,7 @@ class LinearModel:
         return torch.cat(rows, -2)
 
     def __call__(self, x: Any, *coefficients: Value, **named: Value) -> Tensor:
-        x, *values = _tensors(x, *coefficients, *named.values())
+        x, *values = floating(x, *coefficients, *named.values())
         columns = x.unbind(-1) if self.degree is None and x.ndim > 1 else (x,)
         names = self.names(len(columns))
         given = dict(zip((*names[: len(coefficients)], *named), values, strict=False))
@@ -77,7 +77,7 @@ def polynomial(degree: int) -> LinearModel:
 
 def power_law(x: Value, amplitude: Value, index: Value) -> Tensor:
     """`amplitude * x**index`, for positive x."""
-    x, amplitude, index = _tensors(x, amplitude, index)
+    x, amplitude, index = floating(x, amplitude, index)
     return amplitude * torch.exp(index * x.log())
 
 
@@ -93,7 +93,7 @@ def modified_blackbody(
     >>> float(modified_blackbody(250.0, 3.0, 20.0, 1.8))
     3.0
     """
-    wavelength, amplitude, temperature, beta, redshift = _tensors(
+    wavelength, amplitude, temperature, beta, redshift = floating(
         wavelength, amplitude, temperature, beta, redshift
     )
     frequency = REFERENCE_WAVELENGTH / wavelength

@@ -6,7 +6,8 @@ from calibration import CONTROLS, KINDS, calibrate
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_posteriors_are_calibrated(kind):
-    assert calibrate(KINDS[kind], 200 if kind in ("plain", "limits") else 40).failures() == []
+    count = {"plain": 200, "limits": 200, "long table": 20}.get(kind, 40)
+    assert calibrate(KINDS[kind], count).failures() == []
 
 
 @pytest.mark.parametrize("slip", CONTROLS)

@@ -192,3 +192,31 @@ def test_dust_in_gigahertz_equals_dust_in_microns():
     frequency = (BANDS * units.um).to("GHz", units.spectral())
     best = sf.optimize(modified_blackbody, sf.Data(frequency, flux * units.Jy, 0.1))
     np.testing.assert_allclose(floats(best.values), [5.0, 22.0, 1.8], rtol=1e-6)
+
+
+def gaussian_line(x, height, centre):
+    return height * torch.exp(-0.5 * ((x - centre) / 0.02) ** 2)
+
+
+@pytest.mark.parametrize("error", [1.0, 3.0, None])
+@pytest.mark.parametrize(("points", "heights"), [(300, (8, 12)), (20_000, (0.3, 0.5))])
+def test_a_start_on_the_weaker_of_two_lines_does_not_settle_it(points, heights, error):
+    """On many points, or under too large an error bar, the stronger hardly shows in χ²."""
+    x = torch.linspace(0, 1, points, dtype=torch.float64)
+    y = gaussian_line(x, heights[0], 0.3) + gaussian_line(x, heights[1], 0.7)
+    data = sf.Data(x, y.numpy() + np.random.default_rng(0).normal(size=points), error)
+    best = sf.optimize(gaussian_line, data, start={"height": heights[0], "centre": 0.3})
+    assert abs(best.values["centre"] - 0.7) < 0.02
+
+
+@pytest.mark.parametrize("error", [0.5, None])
+def test_a_sound_fit_from_one_start_equals_curve_fit(error, monkeypatch):
+    monkeypatch.delattr("steadfit.estimation.search.challenge")
+    x = np.linspace(0, 4, 5000)
+    y = 8 * np.exp(-0.7 * x) + 0.5 * np.random.default_rng(0).normal(size=len(x))
+    best = sf.optimize(lambda x, a, rate: a * torch.exp(-rate * x), sf.Data(x, y, error))
+    values, cov = optimize.curve_fit(
+        lambda x, a, rate: a * np.exp(-rate * x), x, y, ftol=1e-15, xtol=1e-15
+    )
+    np.testing.assert_allclose(floats(best.values)[:2], values, rtol=1e-7)
+    np.testing.assert_allclose(floats(best.errors)[:2], cov.diagonal() ** 0.5, rtol=0.02)

@@ -85,11 +85,8 @@ def _fitted_to_y(problem: Problem) -> list[str]:
 
 
 def _estimate_at(whole: Setup, problem: Problem, found: Found, statuses: Statuses) -> Estimate:
-    best, u, count = (
-        solution(problem, found),
-        found.optimum.u.unsqueeze(-1),
-        len(problem.curve.names),
-    )
+    best, u = solution(problem, found), found.optimum.u.unsqueeze(-1)
+    count = len(problem.curve.names)
     statuses.mark(best.at_bound, "at bound")
     statuses.mark(best.unconstrained, "unconstrained")
     points, blocks = statuses.points.double(), torch.arange(problem.objects)

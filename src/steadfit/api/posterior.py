@@ -1,35 +1,31 @@
 """`fit` and `pyro_model`."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from steadfit.api.assembly import Statuses, described
+from steadfit.api.catalogue import sample_catalogue, sample_one
 from steadfit.api.cluster import on_cluster
 from steadfit.data import Data
 from steadfit.data.chunked import ChunkedCatalogue
 from steadfit.engines import sampling
 from steadfit.engines.draws import Draws
-from steadfit.engines.exploration import explore, particle_count
-from steadfit.errors import ConvergenceError, InputError, require_choice
+from steadfit.errors import InputError, require_choice
 from steadfit.problem.build import Setup, require_data, setup
 from steadfit.problem.coordinates import bounds, true_support
 from steadfit.problem.curves import FunctionCurve
-from steadfit.problem.objects import pick_prior
 from steadfit.problem.pointwise import CURVED, too_curved
 from steadfit.problem.problem import Problem
 from steadfit.results.posterior import Posterior, by_name, summarise
 from steadfit.results.prediction import Predictor
-from steadfit.runtime import progress, resolve_device, resolve_seed, scoped, whole_number
+from steadfit.runtime import resolve_device, resolve_seed, scoped, whole_number
 
 METHODS = ("auto", "reweight", "hmc", "nuts")
 MAX_STORED = 10**9
 """The most numbers that a result's samples may hold: 8 GB."""
-PILOT_OBJECTS = 64
-FEW_DRAWS = 1000
 
 
 def fit(
@@ -104,69 +100,10 @@ def fit(
             draws = whole_number("draws", draws, 10, MAX_STORED // (problem.objects * problem.dim))
         statuses = Statuses(data)
         if data.is_catalogue:
-            result = _sample_catalogue(whole, problem, method, draws or FEW_DRAWS, statuses)
+            result = sample_catalogue(problem, whole.priors, method, draws, statuses)
         else:
-            result = _sample_one(problem, whole.priors, method, draws)
+            result = sample_one(problem, whole.priors, method, draws)
         return _posterior(whole, problem, result, statuses, seed)
-
-
-def _sample_one(
-    problem: Problem, priors: Mapping[str, Any], method: str, draws: int | None
-) -> Draws:
-    if method != "nuts":
-        return sampling.sample(problem, method, draws)
-    from steadfit.engines.markov import stock_nuts
-    from steadfit.problem.pyro_model import as_pyro_model
-
-    result = stock_nuts(
-        problem, explore(problem), draws or FEW_DRAWS, as_pyro_model(problem, priors), dict(priors)
-    )
-    return sampling.require_trusted(result, ' One chain cannot cross between modes, as "auto" can.')
-
-
-def _sample_catalogue(
-    whole: Setup, problem: Problem, method: str, draws: int, statuses: Statuses
-) -> Draws:
-    """Blocks of objects together, then alone each one whose diagnostics failed."""
-    count, blank = problem.objects, torch.full((problem.objects,), torch.nan)
-    result = Draws(
-        u=torch.full((count, problem.dim, draws), torch.nan),
-        best=torch.full((count, problem.dim), torch.nan),
-        ess=blank.clone(),
-        log_evidence=blank.clone(),
-        log_evidence_error=blank.clone(),
-        trusted=torch.zeros(count, dtype=torch.bool),
-        diagnostics={"method": "reweight" if method == "auto" else method, "pareto_k": blank},
-    )
-
-    def store(block: Tensor, found: Draws) -> None:
-        for name, value in vars(found).items():
-            if isinstance(value, Tensor):
-                getattr(result, name)[block] = value
-        result.diagnostics["pareto_k"][block] = found.diagnostics.get("pareto_k", torch.nan)
-
-    def pending() -> Tensor:
-        return (~result.trusted & ~statuses.failed).nonzero().squeeze(1)
-
-    if method in ("auto", "reweight") and problem.cost < 2000 and not problem.has_rivals:
-        step = max(2**19 // (max(particle_count(problem), draws) * problem.dim), 2)
-        pilot, climb = pending()[torch.randperm(len(pending()))[:PILOT_OBJECTS]], False
-        if len(pending()) > 3 * PILOT_OBJECTS:
-            store(pilot, tempered := sampling.sample_block(problem.select(pilot), draws))
-            climb = sampling.climbing_suffices(problem.select(pilot), tempered)
-        # A further pass mends most failures, which are chance, at the price of a batch.
-        for quick in (True,) * climb + (False, False):
-            for block in pending().split(step):
-                if len(block) > 1:
-                    store(block, sampling.sample_block(problem.select(block), draws, quick))
-                    progress("objects", float(result.trusted.double().mean()))
-    for block in pending().split(1) if len(pending()) else ():
-        priors = {name: pick_prior(prior, block) for name, prior in whole.priors.items()}
-        with suppress(ConvergenceError, InputError):
-            store(block, _sample_one(problem.select(block), priors, method, draws))
-        progress("objects", float(result.trusted.double().mean()))
-    statuses.mark(~result.trusted, "not converged")
-    return result
 
 
 def _posterior(

@@ -34,8 +34,8 @@ TAIL_SHARE = 0.15
 REACH = 4.0
 """The polynomial is used out to this many widths beyond the radius of a typical draw."""
 NEGLIGIBLE_DROP = 12.0
-FAR_ERROR = 0.5
-"""The error in ln L that is allowed at the furthest draws."""
+FAR_ERROR, FAR_SLOPE = 0.3, 0.15
+"""The error in ln L allowed at the furthest draws, and its growth as their density falls."""
 
 
 class Emulator(Target):
@@ -93,9 +93,9 @@ class Emulator(Target):
     def holds_at(self, u: Tensor) -> bool:
         """Whether it is near the truth at those of the points u where the density matters."""
         exact, emulated = self.target.log_density(u), self.log_density(u)
-        floor = self.log_density(self.centre) - NEGLIGIBLE_DROP - self.dim
-        matters = torch.maximum(exact, emulated) > floor
-        return bool(((exact - emulated).abs() < FAR_ERROR)[matters].all())
+        drop = self.log_density(self.centre) - torch.maximum(exact, emulated)
+        near = (exact - emulated).abs() < FAR_ERROR + FAR_SLOPE * drop
+        return bool((near | (drop > NEGLIGIBLE_DROP + self.dim)).all())
 
     @property
     def draws_worth(self) -> float:

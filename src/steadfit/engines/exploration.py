@@ -1,5 +1,6 @@
 """Finding where the posterior lies, by the cheapest route that can be trusted."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,23 +11,34 @@ from steadfit.engines.curvature import inverse_root
 from steadfit.engines.hunting import hunt, rival_modes, with_twins
 from steadfit.engines.mixture import Mixture, root_of
 from steadfit.engines.modes import Modes, climbed_from, with_modes
-from steadfit.engines.optimizer import Optimum, led_in, maximize
+from steadfit.engines.optimizer import Optimum, led_in, near_mode
 from steadfit.engines.pool import draw
 from steadfit.engines.tempering import Path, Population, from_prior_to, temper
 from steadfit.errors import InputError
-from steadfit.problem.target import IMPOSSIBLE, Target
+from steadfit.problem.target import COSTLY, IMPOSSIBLE, Target
 
 RUGGED_ACCEPTANCE = 0.2
 """A mixture accepted less often than this at some stage has met many modes or sharp bends."""
 LAPLACE_DIM = 12
 LAPLACE_STARTS = 8
 CHECK_BUDGET = 3e6
+"""The draws that test a Gaussian approximation, times the cost of each."""
+SETTLED_SHARE, ONE_MODE_SHARE, SOME_MODES_SHARE = 0.5, 0.15, 0.05
+"""The share of them that must be effective: on a subset, about one mode, and about several."""
+SETTLED_WIDTH = 0.4
+"""A subset has settled if no direction is wider than this fraction of the prior."""
+UNCONSTRAINED_WIDTH = 0.3
+NUDGE, JITTER = 0.01, 0.1
+"""The likelihood is rough if a nudge of this many widths changes its logarithm by more."""
+CHEAP_COST = 400
+HIDDEN_EVIDENCE = 0.5
+"""Modes that raise ln Z by more than this were missed by the population."""
 
 
 def particle_count(target: Target) -> int:
     if target.objects > 1:
         return max(512, 64 * target.dim)
-    return max(2048 if target.cost < 400 else 1024, 48 * target.dim)
+    return max(2048 if target.cost < CHEAP_COST else 1024, 48 * target.dim)
 
 
 def explore(target: Target, thorough: bool = False) -> Population:
@@ -66,15 +78,14 @@ def _rough(target: Target, population: Population, some: Tensor) -> Tensor:
     if not population.history:
         return rough
     widths = population.u.std(2)
-    wide = widths > 0.3 * population.history[0].roots[:, 0].norm(dim=2)
+    wide = widths > UNCONSTRAINED_WIDTH * population.history[0].roots[:, 0].norm(dim=2)
     if wide.any():
         before = target.likelihood(some)
         for row in wide.any(0).nonzero().flatten().tolist():
             nudged = some.clone()
-            nudged[:, row] += 0.01 * widths[:, row, None]
-            rough |= wide[:, row] & (
-                (target.likelihood(nudged) - before).abs().median(1).values > 0.1
-            )
+            nudged[:, row] += NUDGE * widths[:, row, None]
+            change = (target.likelihood(nudged) - before).abs().median(1).values
+            rough |= wide[:, row] & (change > JITTER)
     return rough
 
 
@@ -83,7 +94,7 @@ def including(target: Target, population: Population, modes: Modes | None) -> Po
     if modes is None:
         return population
     mixture = with_modes(population, modes)
-    if modes.log_evidence.logsumexp(0) < population.log_evidence + 0.5:
+    if modes.log_evidence.logsumexp(0) < population.log_evidence + HIDDEN_EVIDENCE:
         return replace(population, mixture=mixture)
     redrawn = _weighted_from(target, mixture, 2 * population.u.shape[2])[0]
     return replace(redrawn, history=population.history, acceptance=population.acceptance)
@@ -109,18 +120,23 @@ def _by_tempering(target: Target, count: int, shortcuts: bool) -> Population:
     population = temper(from_prior_to(rungs[0]), from_prior(rungs[0], count))
     for level, rung in enumerate(rungs[1:], 1):
         if shortcuts and target.differentiable and _settled(rungs[level - 1], population):
-            start = population.u.mean(2)
-            for later in rungs[level:]:
-                optimum = maximize(later, start, jacobian=True, tolerance=1e-2, iterations=30)
-                start = optimum.u
+            optimum = _up_the_ladder(rungs[level:], population.u.mean(2), iterations=30)
             if (found := around(target, optimum)) is not None:
                 return found
             shortcuts = False
-        if rung.cost > 2e4 and population.u.shape[2] > (fewer := max(512, 48 * target.dim)):
+        if rung.cost > COSTLY and population.u.shape[2] > (fewer := max(512, 48 * target.dim)):
             chosen = torch.randperm(population.u.shape[2])[:fewer]
             population = replace(population, u=population.u[..., chosen])
         population = temper(Path(rung, rungs[level - 1]), population)
     return population
+
+
+def _up_the_ladder(rungs: Sequence[Target], start: Tensor, iterations: int) -> Optimum:
+    """The mode of the last rung, where each climb starts from the mode of the one before."""
+    for rung in rungs:
+        optimum = near_mode(rung, start, iterations)
+        start = optimum.u
+    return optimum
 
 
 def _settled(target: Target, population: Population) -> bool:
@@ -128,9 +144,9 @@ def _settled(target: Target, population: Population) -> bool:
     gaussian = Mixture.matching(population.u)
     prior = population.history[0].roots
     shrinkage = torch.linalg.solve_triangular(prior, gaussian.roots, upper=False)
-    if float(torch.linalg.matrix_norm(shrinkage, 2)) > 0.4:
+    if float(torch.linalg.matrix_norm(shrinkage, 2)) > SETTLED_WIDTH:
         return False
-    return _weighted_from(target, gaussian, min(_check_count(target), 512))[1] > 0.5
+    return _weighted_from(target, gaussian, min(_check_count(target), 512))[1] > SETTLED_SHARE
 
 
 def _check_count(target: Target) -> int:
@@ -157,24 +173,21 @@ def _by_newton(target: Target) -> Population | None:
     """
     if target.unimodal:
         start = target.priors.sample(1, 64).median(2).values
-        for rung in (*target.ladder(), target):
-            optimum = maximize(rung, start, jacobian=True, tolerance=1e-2)
-            start = optimum.u
-        return around(target, optimum)
+        return around(target, _up_the_ladder([*target.ladder(), target], start, iterations=200))
     if target.dim < LAPLACE_DIM:
         return None
     modes = with_twins(target, climbed_from(target, _starts(target)))
     if modes is None or target.suspect(modes.u[:1, :, None]):
         return None
     population, efficiency = _weighted_from(target, modes.mixture(), _check_count(target))
-    return population if efficiency > 0.05 else None
+    return population if efficiency > SOME_MODES_SHARE else None
 
 
 def by_one_climb(target: Target) -> tuple[Population, Tensor]:
     """For each object, the Gaussian about one mode, and whether the climb to it converged."""
     draws = target.priors.sample(target.objects, 64)
     start = weights.take(draws, target.log_density(draws).argmax(1, keepdim=True))[..., 0]
-    optimum = maximize(target, start, jacobian=True, tolerance=1e-2, iterations=20)
+    optimum = near_mode(target, start, iterations=20)
     root, null = inverse_root(optimum.curvature)
     gaussian = Mixture.single(optimum.u, root_of(root @ root.mT))
     population = _weighted_from(target, gaussian, 128)[0]
@@ -199,4 +212,4 @@ def around(target: Target, optimum: Optimum) -> Population | None:
         return None
     mixture = Mixture.single(optimum.u, root_of(torch.cholesky_inverse(root)))
     population, efficiency = _weighted_from(target, mixture, _check_count(target))
-    return population if efficiency > 0.15 else None
+    return population if efficiency > ONE_MODE_SHARE else None

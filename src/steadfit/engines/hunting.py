@@ -36,6 +36,10 @@ BUDGET = 8e9
 CLIMBS = 24
 CLIMB_BUDGET = 2e6
 """The most climbs at once, times the cost of a Hessian."""
+UNANIMOUS = 0.4
+"""The share of all climbs, failed ones included, that must end at the only mode."""
+TWIN_GAP = 0.05
+"""Modes whose log densities are this close are equally good."""
 TWIN_PATIENCE = 20
 """The search for twins ends after this many fruitless climbs for each one known."""
 
@@ -70,7 +74,7 @@ def _few(target: Target, modes: Modes) -> bool:
     if not 0 < len(modes.u) <= FEW_MODES or modes.visits[0] < REPEATS:
         return False
     # A poor fit is no reason to go on if nearly every climb, from wherever, ends at it.
-    unanimous = len(modes.u) == 1 and modes.visits[0] >= 0.4 * _affordable(target, CLIMBS)
+    unanimous = len(modes.u) == 1 and modes.visits[0] >= UNANIMOUS * _affordable(target, CLIMBS)
     return bool(unanimous) or not target.suspect(modes.u[:1, :, None])
 
 
@@ -183,4 +187,4 @@ def with_twins(target: Target, modes: Modes | None) -> Modes | None:
 
 
 def _twins(modes: Modes) -> int:
-    return int((modes.value > modes.value.max() - 0.05).sum())
+    return int((modes.value > modes.value.max() - TWIN_GAP).sum())

@@ -13,10 +13,13 @@ from steadfit.problem.target import IMPOSSIBLE, Target
 
 TAIL_SHARE = 0.08
 """This much of the proposal follows the hotter stages, to reach far tails and lesser modes."""
-GOOD_EFFICIENCY = 0.72
-LEAST_EFFICIENCY = 0.03
+GOOD_EFFICIENCY, FAIR_EFFICIENCY, NOISY_EFFICIENCY = 0.72, 0.5, 0.2
+LEAST_EFFICIENCY, HOPELESS = 0.03, 0.01
+"""Shares of the draws that are effective: what to aim at, and what can still be trusted."""
+MANY_DRAWS = 20_000
 MAX_COMPONENTS = 48
-HOPELESS = 0.01
+PATCHED_K = 0.6
+"""A proposal is mended before its Pareto k reaches the limit."""
 RIDGE_COMPONENTS = 12
 """A posterior that needs this many components is probably a thin, curved ridge."""
 PATCHES = 4
@@ -51,31 +54,35 @@ def adapt(target: Target, population: Population, draws: int) -> tuple[Mixture, 
     core, tails = population.mixture, tails_for(target, population)
     count = min(max(draws // 24, 1024 if single else 512, 4 * dim * dim), max(draws, 512))
     # The more draws are to come, the more a better proposal is worth.
-    good = GOOD_EFFICIENCY if draws >= 20_000 else 0.5
-    most = max(min(MAX_COMPONENTS, 128 // dim), 4) if single else 3
+    good = GOOD_EFFICIENCY if draws >= MANY_DRAWS else FAIR_EFFICIENCY
     pool = draw(target, with_tails(core, tails), count)
     for attempt in range(8 if single else 5):
-        efficiency = float(pool.efficiency().quantile(0.1))
+        efficiency = pool.low_efficiency()
         if efficiency > good or (not population.history and efficiency * pool.size < dim * dim):
             break
-        u, shares = _training_set(pool, population, 0.3 ** (attempt + 1))
-        room = int(1 / shares.square().sum(1).quantile(0.9)) // (4 * dim + dim * dim)
-        wanted = min(max(2 * core.components, 3), most, room)
-        if efficiency < 0.1 and attempt < 3:
-            # Tempering has stopped short of some region. Reach it first, and refine afterwards.
-            candidate = core.refitted(u, shares).widened(1 + 0.5 / dim)
-        else:
-            candidate = core.grown(u, shares, wanted)
+        candidate = _improved(core, pool, population, attempt)
         trial = draw(target, with_tails(candidate, tails), count)
-        gain = float(trial.efficiency().quantile(0.1)) / efficiency
+        gain = trial.low_efficiency() / efficiency
         # A low efficiency is too noisy to judge by: it may only mean that new ground was found.
-        if gain > 0.9 or efficiency < 0.2:
+        if gain > 0.9 or efficiency < NOISY_EFFICIENCY:
             core, pool = candidate, trial
-        if 0.7 < gain < 1.08 and efficiency > 0.3:
+        if 0.7 < gain < 1.08 and efficiency > 0.3:  # It has levelled off.
             break
-        if 0.01 < efficiency < 0.2 and single and count * target.cost < 5e7:
+        if HOPELESS < efficiency < NOISY_EFFICIENCY and single and count * target.cost < 5e7:
             count = min(2 * count, 2**14)
     return core, pool
+
+
+def _improved(core: Mixture, pool: Pool, population: Population, attempt: int) -> Mixture:
+    """The mixture refitted to the pool, with as many more components as its draws can shape."""
+    dim = core.dim
+    u, shares = _training_set(pool, population, 0.3 ** (attempt + 1))
+    if pool.low_efficiency() < NOISY_EFFICIENCY / 2 and attempt < 3:
+        # Tempering has stopped short of some region. Reach it first, and refine afterwards.
+        return core.refitted(u, shares).widened(1 + 0.5 / dim)
+    most = max(min(MAX_COMPONENTS, 128 // dim), 4) if len(u) == 1 else 3
+    room = int(1 / shares.square().sum(1).quantile(0.9)) // (4 * dim + dim * dim)
+    return core.grown(u, shares, min(max(2 * core.components, 3), most, room))
 
 
 def _training_set(pool: Pool, population: Population, trust: float) -> tuple[Tensor, Tensor]:
@@ -103,10 +110,10 @@ def weighted_pool(
     if target.objects == 1 and target.dim < LOCAL_DIM and core.components >= RIDGE_COMPONENTS:
         core = extended(target, core, pool)
     proposal = with_tails(core, tails_for(target, population))
-    efficiency = float(pool.efficiency().quantile(0.1))
+    efficiency = pool.low_efficiency()
     hopeful = efficiency > HOPELESS or target.objects > 1
     if hopeful:
-        wanted = int(max(0.75 * draws / max(efficiency, 0.2), 1000))
+        wanted = int(max(0.75 * draws / max(efficiency, NOISY_EFFICIENCY), 1000))
         # A pool that helped to choose between proposals would flatter the winner.
         kept = [pool] if core is population.mixture else []
         if wanted > sum(each.size for each in kept):
@@ -115,7 +122,7 @@ def weighted_pool(
     for _ in range(PATCHES if hopeful else 0):
         largest = weights.normalised(pool.log_weights).amax(1) * pool.size
         # A catalogue's block is patched only if that is cheaper than fitting its failures again.
-        if ((k > 0.6) | (largest > WILD_WEIGHT)).double().mean() < 0.2:
+        if ((k > PATCHED_K) | (largest > WILD_WEIGHT)).double().mean() < 0.2:
             break
         proposal, pool = patched(target, proposal, pool)
         k = weights.pareto_k(pool.log_weights)

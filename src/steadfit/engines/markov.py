@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from steadfit.engines import weights
 from steadfit.engines.draws import Draws
 from steadfit.engines.importance import tails_for, with_tails
 from steadfit.engines.kernel import ManyChainHMC
-from steadfit.engines.mixture import Mixture
 from steadfit.engines.pool import draw
 from steadfit.engines.tempering import Population
 from steadfit.problem.coordinates import true_support
@@ -44,10 +44,8 @@ def _statistics(target: Target, chains: Tensor) -> tuple[float, float]:
     ess = stats.effective_sample_size(values, chain_dim=2, sample_dim=1)
     # In unconstrained numbers, which have no heavy tails to hide a chain that is stuck.
     r_hat = stats.split_gelman_rubin(chains, chain_dim=2, sample_dim=1)
-    size = float(chains[0].numel())
-    return float(ess.nan_to_num(0.0).min().clamp(0, 2 * size)), float(
-        r_hat.nan_to_num(math.inf).max()
-    )
+    worst = ess.nan_to_num(0.0).min().clamp(0, 2 * chains[0].numel())
+    return float(worst), float(r_hat.nan_to_num(math.inf).max())
 
 
 def many_chains(target: Target, population: Population, draws: int) -> Draws:
@@ -79,10 +77,8 @@ def many_chains(target: Target, population: Population, draws: int) -> Draws:
         "divergences": rates["diverged"],
     }
     u = chains.flatten(1).unsqueeze(0)
-    u = u[..., torch.linspace(0, u.shape[2] - 1, draws).long()]
-    return _with_evidence(
-        target, population, kernel.mixture, u, min(ess, 2 * draws), trusted, diagnostics
-    )
+    population = replace(population, mixture=kernel.mixture)
+    return _with_evidence(target, population, u, draws, ess, trusted, diagnostics)
 
 
 def stock_nuts(
@@ -123,10 +119,7 @@ def stock_nuts(
         if trusted:
             break
     diagnostics = {"method": "nuts", "r_hat": r_hat, "chains": 1, "divergences": diverged}
-    u = u[..., torch.linspace(0, length - 1, draws).long()]
-    return _with_evidence(
-        target, population, population.mixture, u, min(ess, 2 * draws), trusted, diagnostics
-    )
+    return _with_evidence(target, population, u, draws, ess, trusted, diagnostics)
 
 
 def _agrees(u: Tensor, ess: float, population: Population) -> bool:
@@ -140,21 +133,20 @@ def _agrees(u: Tensor, ess: float, population: Population) -> bool:
 def _with_evidence(
     target: Target,
     population: Population,
-    mixture: Mixture,
     u: Tensor,
+    draws: int,
     ess: float,
     trusted: bool,
     diagnostics: dict[str, Any],
 ) -> Draws:
-    """Add the evidence, by bridge sampling between the chains and a mixture (Meng & Wong 1996)."""
-    proposal = with_tails(mixture, tails_for(target, population))
+    """The chains, thinned to `draws`, and the evidence by bridge sampling (Meng & Wong 1996)."""
+    u, ess = u[..., torch.linspace(0, u.shape[2] - 1, draws).long()], min(ess, 2 * draws)
+    proposal = with_tails(population.mixture, tails_for(target, population))
     count = int(min(max(2e8 / target.cost, 1000), 16384))
     posterior = u[..., :: -(-u.shape[2] // count)]
     density = target.log_density(posterior)
-    inside, outside = (
-        density - proposal.log_prob(posterior),
-        draw(target, proposal, count).log_weights,
-    )
+    inside = density - proposal.log_prob(posterior)
+    outside = draw(target, proposal, count).log_weights
     effective = min(ess, posterior.shape[2]) + 1e-9
     odds, estimate = math.log(effective / count), inside.median()
     for _ in range(20):

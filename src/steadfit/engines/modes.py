@@ -7,12 +7,12 @@ from torch import Tensor
 
 from steadfit.engines.curvature import inverse_root
 from steadfit.engines.mixture import Mixture, root_of
-from steadfit.engines.optimizer import maximize
+from steadfit.engines.optimizer import near_mode
 from steadfit.engines.tempering import Population
+from steadfit.likelihoods import LOG_ROOT_TWO_PI
 from steadfit.problem.coordinates import standard_normal
-from steadfit.problem.target import IMPOSSIBLE, Target
+from steadfit.problem.target import COSTLY, IMPOSSIBLE, Target
 
-ARENA_COST = 2e4
 FEW_MODES = 4
 NEGLIGIBLE = 12.0
 """A mode this far below the best, in ln evidence, is dropped."""
@@ -31,9 +31,8 @@ class Modes(NamedTuple):
     @property
     def log_evidence(self) -> Tensor:
         """By the Laplace approximation."""
-        return (
-            self.value + self.root.diagonal(dim1=1, dim2=2).log().sum(1) + 0.919 * self.u.shape[1]
-        )
+        log_widths = self.root.diagonal(dim1=1, dim2=2).log() + LOG_ROOT_TWO_PI
+        return self.value + log_widths.sum(1)
 
     def mixture(self) -> Mixture:
         # Flattened, since the Laplace approximation may understate a mode by a large factor.
@@ -45,7 +44,7 @@ class Modes(NamedTuple):
 def arena_for(target: Target) -> Target:
     """The target on as many of its points as a search can afford."""
     rungs = (*target.ladder(), target)
-    return next((rung for rung in reversed(rungs) if rung.cost <= ARENA_COST), rungs[0])
+    return next((rung for rung in reversed(rungs) if rung.cost <= COSTLY), rungs[0])
 
 
 def climbed_from(target: Target, starts: Tensor) -> Modes | None:
@@ -79,7 +78,7 @@ def partly_kept(old: Tensor, fresh: Tensor) -> Tensor:
 
 def climbed(target: Target, starts: Tensor, iterations: int = 30) -> Modes:
     if target.differentiable:
-        optima = maximize(target, starts, jacobian=True, tolerance=1e-2, iterations=iterations)
+        optima = near_mode(target, starts, iterations)
         root, null = inverse_root(optima.curvature)
         u, value, root = optima.u, optima.value, root_of(root @ root.mT)
         sound = optima.converged & ~null.any(1)

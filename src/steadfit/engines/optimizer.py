@@ -18,6 +18,10 @@ STALLED_DECREMENT = 1e-3
 """Where rounding stops the ascent, it must be within √this of a standard error from the top."""
 ROUGH_TOLERANCE = 1e-5
 """A climb that need come no closer than this takes the cheaper, rough curvature."""
+_DAMPED = [(length, 0.0) for length in (1.0, 0.5, 0.2, 0.05)] + [
+    (1.0, 10.0**power) for power in (-10, -8, *range(-6, 4), 5, 8, 12)
+]
+"""The steps to try when Newton's own fails, each a length and a damping."""
 PATIENCE = 4
 """A true optimum takes two steps from that close. An object that takes more is drifting along a
 flat direction, and need not hold up its catalogue."""
@@ -84,6 +88,11 @@ def maximize(
             break
         progress("optimising", 1 - remaining / count)
     return best
+
+
+def near_mode(target: Target, start: Tensor, iterations: int) -> Optimum:
+    """Within a tenth of a width of a posterior's mode, which is near enough for a proposal."""
+    return maximize(target, start, jacobian=True, tolerance=1e-2, iterations=iterations)
 
 
 def newton(jacobian: bool, rough: bool) -> Derivatives:
@@ -179,29 +188,5 @@ def _damped_steps(slope: Tensor, bend: Tensor) -> tuple[Tensor, Tensor]:
     # At a saddle there is no slope to follow, so push off along the negative curvature.
     push = torch.maximum(pull.abs(), size.sqrt()).copysign(pull)
     pull = torch.where(eigenvalues < -1e-8, push, pull).unsqueeze(-1)
-    damping = torch.tensor(
-        [
-            0,
-            0,
-            0,
-            0,
-            1e-10,
-            1e-8,
-            1e-6,
-            1e-5,
-            1e-4,
-            1e-3,
-            1e-2,
-            0.1,
-            1,
-            10,
-            1e2,
-            1e3,
-            1e5,
-            1e8,
-            1e12,
-        ]
-    )
-    length = torch.ones_like(damping)
-    length[:4] = torch.tensor([1.0, 0.5, 0.2, 0.05])
+    length, damping = torch.tensor(_DAMPED).T
     return directions @ (length * pull / (size.unsqueeze(-1) + damping)), decrement

@@ -25,6 +25,10 @@ class Pool(NamedTuple):
     def efficiency(self) -> Tensor:
         return weights.effective_size(self.log_weights) / self.size
 
+    def low_efficiency(self) -> float:
+        """That of all but a catalogue's worst few objects, which are fitted again alone."""
+        return float(self.efficiency().quantile(0.1))
+
     def take(self, index: Tensor) -> "Pool":
         return Pool(*(weights.take(tensor, index) for tensor in self))
 
@@ -42,6 +46,6 @@ def draw(target: Target, proposal: Mixture, count: int) -> Pool:
 
 
 def joined(pools: list[Pool]) -> Pool:
-    return (
-        pools[0] if len(pools) == 1 else Pool(*(torch.cat(t, -1) for t in zip(*pools, strict=True)))
-    )
+    if len(pools) == 1:
+        return pools[0]
+    return Pool(*(torch.cat(tensors, -1) for tensors in zip(*pools, strict=True)))

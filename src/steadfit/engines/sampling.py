@@ -11,7 +11,7 @@ from steadfit.engines.modes import climb_blindly, climbed_from
 from steadfit.engines.optimizer import maximize
 from steadfit.engines.tempering import Population
 from steadfit.errors import ConvergenceError
-from steadfit.problem.target import Target
+from steadfit.problem.target import COSTLY, Target
 
 FEWEST_DRAWS, MOST_DRAWS = 2000, 100_000
 DRAW_BUDGET = 5e7
@@ -110,7 +110,7 @@ def climbing_suffices(target: Target, tempered: Draws) -> bool:
 
 def peak(target: Target, u: Tensor, best: Tensor) -> Tensor:
     """The MAP (objects, dim): the top of the density of the parameters' own values."""
-    some = u[..., :: -(-u.shape[2] // (256 if target.cost < 2e4 else 16))]
+    some = u[..., :: -(-u.shape[2] // (256 if target.cost < COSTLY else 16))]
     best = _highest(target, torch.cat([best.unsqueeze(-1), some], 2))
     if target.differentiable:
         return maximize(target, best[..., 0], tolerance=1e-5, iterations=30).u

@@ -12,7 +12,7 @@ SAME_HEIGHT = 1e-4
 SPIKE = 1e6
 ARENA_RUNGS = 4
 WIDE_SEARCH_COST = 1e6
-"""A narrow feature may be missing from a subset, so up to this cost a wide search has all points."""
+"""A narrow feature may be missing from a subset, so up to this cost a wide search has them all."""
 
 
 def challenge(

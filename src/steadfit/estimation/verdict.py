@@ -43,7 +43,7 @@ def decisive(problem: Problem, optimum: Optimum) -> bool:
 def _leaves_only_noise(problem: Problem, u: Tensor) -> bool:
     rows = problem.rows
     if problem.noise.outliers:
-        outliers = float(rows.total(problem.outlier_probability(u).T.unsqueeze(-1)))
+        outliers = float(problem.outlier_count(u))
         return FEWEST_OUTLIERS <= outliers <= MOST_OUTLYING * float(rows.count)
     if rows.variance is None:
         return _uncorrelated(problem, u)

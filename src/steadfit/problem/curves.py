@@ -251,7 +251,8 @@ class ScaledCurve(Curve):
 def jacobian(output: Tensor, point: Tensor, count: int | None = None) -> Tensor:
     """d output / d point, as (points, objects, parameters), for one draw of each object.
 
-    Only the first `count` parameters are taken. Differentiating a vector-Jacobian product again gives a column for each backward pass.
+    Differentiating a vector-Jacobian product again gives a column for each backward pass. With
+    `count`, only the first so many are taken.
     """
     if not output.requires_grad:
         return torch.zeros(*output.shape[:2], count or point.shape[1])

@@ -26,7 +26,7 @@ class PlainProblem(Problem):
 
     def parts(self) -> tuple[Problem, ...]:
         # The best variance belongs to all the points together.
-        whole = self.rows.variance is None and not self._reducible
+        whole = self.rows.variance is None and not self.reducible
         return (self,) if whole else tuple(super().parts())
 
     def curve_at(self, theta: Tensor) -> tuple[Tensor, None]:
@@ -57,7 +57,7 @@ class PlainProblem(Problem):
         return newton.normal_equations(columns, score[..., 0], weight[..., 0])
 
     def _scores(self, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The slope of each point's log likelihood in the curve's value, and minus its curvature."""
+        """The slope of each point's term in the curve's value there, and minus its curvature."""
         rows = self.rows
         variance = rows.total_variance(self._extra(residual))
         score, weight = residual / variance, variance.reciprocal().expand_as(residual)
@@ -89,6 +89,6 @@ def plain(problem: Problem, curve_priors: PriorSet, spread: Callable[[], Tensor]
         problem.objects,
         problem.pointwise,
     )
-    if problem._reducible:
+    if problem.reducible:
         simple._parts = [simple.changed(part.rows, part.inputs) for part in problem.parts()]
     return simple

@@ -24,6 +24,8 @@ PART_ELEMENTS = 2**17
 LADDER_GROWTH = 4
 WIDE_LINEAR, WIDE_CURVE = 4, 10
 """From so many parameters on, the curvature is taken from the Jacobian."""
+UNEXPLAINED = 0.7
+"""Scatter above this fraction of the spread of y means that the curve explains under half."""
 SLOPE_STEP = 0.01
 """The slope is taken across this fraction of the x error, either side of x."""
 
@@ -135,7 +137,7 @@ class Problem(Target):
     @property
     def _has_weights(self) -> bool:
         """Whether each point's likelihood depends on the curve only through its value there."""
-        return len(self.inputs) == 1 and (self._reducible or not self.rows.correlated)
+        return len(self.inputs) == 1 and (self.reducible or not self.rows.correlated)
 
     def outlier_probability(self, u: Tensor) -> Tensor:
         """Each point's probability of being an outlier, averaged over the draws."""
@@ -146,11 +148,14 @@ class Problem(Target):
                 theta, values = part.split(u[..., chunk])
                 good, bad = part.components(theta, values)[:2]
                 assert bad is not None
-                total += likelihoods.outlier_probability(good, bad, values["outlier_fraction"]).sum(
-                    2
-                )
+                fraction = values["outlier_fraction"]
+                total += likelihoods.outlier_probability(good, bad, fraction).sum(2)
             totals.append(total)
         return torch.cat(totals).T / u.shape[2]
+
+    def outlier_count(self, u: Tensor) -> Tensor:
+        """The expected number of outliers of each object."""
+        return self.rows.total(self.outlier_probability(u).T.unsqueeze(-1))[:, 0]
 
     def chi2(self, u: Tensor) -> Tensor:
         """Σ (residual / σ)² over the detections, and -2 ln Φ for each limit; (objects, draws)."""
@@ -175,17 +180,14 @@ class Problem(Target):
 
     def suspect(self, u: Tensor) -> Tensor:
         if self.noise.outliers:
-            return (
-                self.rows.total(self.outlier_probability(u).T.unsqueeze(-1))[:, 0]
-                > self.rows.count / 2
-            )
+            return self.outlier_count(u) > self.rows.count / 2
         if isinstance(self.curve, LinearCurve):
             return super().suspect(u)
         if not self.noise.scatter:
             return self.poor_fit(u)
         # Fitted scatter absorbs any misfit, so ask instead whether the curve explains much.
         spread = self.rows.moments(self.rows.y, None)[1]
-        return self.split(u)[1]["scatter"][:, 0] > 0.7 * spread
+        return self.split(u)[1]["scatter"][:, 0] > UNEXPLAINED * spread
 
     def poor_fit(self, u: Tensor) -> Tensor:
         """Whether χ² at u (objects, dim, 1) is far beyond what the error bars allow."""
@@ -217,7 +219,7 @@ class Problem(Target):
         return self.changed(self.rows.subset(points), [t[:, points] for t in self.inputs])
 
     @property
-    def _reducible(self) -> bool:
+    def reducible(self) -> bool:
         """Whether the likelihood depends on the data only through a few sums."""
         rows = self.rows
         plain = rows.sign is None and rows.minus is None and rows.weight is None
@@ -233,7 +235,7 @@ class Problem(Target):
 
     def parts(self) -> Sequence["Problem"]:
         if self._parts is None:
-            if self._reducible:
+            if self.reducible:
                 rows, design = sufficient(self.rows, self.inputs[0])
                 self._parts = [self.changed(rows, [design])]
             elif len(pieces := self.split_up()) > 1:
@@ -252,7 +254,7 @@ class Problem(Target):
 
     def thinned(self, count: int) -> Self:
         """One point at random from each of `count` runs; itself if that would save little."""
-        if self._reducible or not self._separable or self.points < 2 * count:
+        if self.reducible or not self._separable or self.points < 2 * count:
             return self
         edges = torch.arange(count + 1) * self.points // count
         return self.subset(edges[:-1] + (torch.rand(count) * edges.diff()).long())

@@ -15,6 +15,8 @@ CACHE_ELEMENTS = 2**16
 """Temporaries of this many float64 numbers stay in a core's cache."""
 
 GPU_ELEMENTS = 2**24
+COSTLY = 2e4
+"""From this `cost` on, searches and populations are kept small."""
 
 
 def possible(log_density: Tensor) -> Tensor:

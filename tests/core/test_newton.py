@@ -1,0 +1,71 @@
+"""The curvature from the Jacobian, against automatic differentiation of the whole density."""
+
+import numpy as np
+import pytest
+import torch
+from torch.distributions import LogNormal, Normal, Uniform
+
+import steadfit as sf
+from steadfit.problem import newton
+from steadfit.problem.build import setup
+from steadfit.problem.target import Target
+from steadfit.runtime import scoped
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(40, 5)), RNG.normal(size=(3, 40))
+Y[1, 7] = np.nan
+
+
+def both(model, data, starts, **options):
+    with scoped(data.device, seed=0):
+        problem = setup(model, data, **options).bayesian()
+        u = 0.1 * torch.randn(starts, problem.dim)
+        return newton.gauss_newton(problem, u, True), Target.hessian(problem, u, True), problem
+
+
+@pytest.mark.parametrize("catalogue", [False, True])
+@pytest.mark.parametrize("outliers", [False, True, "uniform", "offset"])
+@pytest.mark.parametrize("errors", [None, 0.5, (0.4, 0.7)])
+def test_it_is_exact_for_a_linear_model(errors, outliers, catalogue, device):
+    y = Y if catalogue else Y[1]
+    data = sf.Data(X, y, errors, upper=y < -1).to(device)
+    priors = {"c2": 0.3, "c4": Normal(1.0, 2.0)}
+    found, expected, _ = both(sf.models.linear, data, 3, priors=priors, outliers=outliers)
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-8)
+
+
+def peak(x, level, height, centre, width):
+    return level + height * torch.exp(-0.5 * ((x - centre) / width) ** 2)
+
+
+def squeezed(x, level, height, centre, width):
+    return peak(x.squeeze()[:, None], level, height, centre, width)[:, 0]
+
+
+def normalised(x, level, height, centre, width):
+    return peak(x - x.mean(), level, height, centre, width)
+
+
+def integrated(x, level, height, centre, width):
+    return (
+        peak(x, level, height, centre, width)
+        + peak(torch.linspace(0, 1, 500), 0, 1, 0, width).mean()
+    )
+
+
+@pytest.mark.parametrize("catalogue", [False, True])
+@pytest.mark.parametrize("model", [peak, squeezed, normalised, integrated])
+def test_the_gradient_of_any_model_is_exact(model, catalogue, device):
+    priors = {
+        "level": 0.2,
+        "height": Normal(1.0, 1.0),
+        "centre": Uniform(-1.0, 1.0),
+        "width": LogNormal(0.0, 1.0),
+    }
+    x = X[:, :3].T if catalogue else X[:, 0]
+    data = sf.Data(x, Y if catalogue else Y[0], 1.0).to(device)
+    found, expected, problem = both(model, data, 3, priors=priors, scatter=True)
+    assert problem.curve.function.by_point == (model is peak)
+    torch.testing.assert_close(found[0], expected[0], rtol=1e-9, atol=1e-9)
+    # Only the curve's own block is approximate.
+    torch.testing.assert_close(found[1][:, 3], expected[1][:, 3], rtol=1e-9, atol=1e-9)
