@@ -220,3 +220,8 @@ def test_a_sound_fit_from_one_start_equals_curve_fit(error, monkeypatch):
     )
     np.testing.assert_allclose(floats(best.values)[:2], values, rtol=1e-7)
     np.testing.assert_allclose(floats(best.errors)[:2], cov.diagonal() ** 0.5, rtol=0.02)
+
+
+def test_an_offset_background_does_not_take_the_place_of_the_curve():
+    best = sf.optimize(line, HOGG, outliers="offset")
+    assert best.flags.nonzero().flatten().tolist() == [1, 2, 3]

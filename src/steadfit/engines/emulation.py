@@ -100,7 +100,7 @@ class Emulator(Target):
     @property
     def draws_worth(self) -> float:
         """The most draws beside whose Monte Carlo error its own is small."""
-        return ERROR_SHARE / max(self.error**2, 1e-300)
+        return ERROR_SHARE / max(self.error * self.error, 1e-300)
 
 
 def _monomials(dim: int, degree: int) -> list[tuple[int, ...]]:

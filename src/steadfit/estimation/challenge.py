@@ -77,10 +77,15 @@ def _height(problem: Problem, optimum: Optimum) -> Tensor:
     """The value of each optimum, or far less for a spike.
 
     Without error bars a mixture's likelihood grows without bound as either component shrinks onto
-    a few points, and such a climb says nothing about the curve.
+    a few points, and such a climb says nothing about the curve. Nor does one in which an "offset"
+    background, which has the curve's shape, takes its place and leaves it a few points.
     """
-    if not problem.noise.outliers or problem.rows.variance is not None:
+    unbounded = problem.rows.variance is None
+    if not problem.noise.outliers or not (unbounded or problem.noise.outliers == "offset"):
         return optimum.value
-    values = problem.split(optimum.u.unsqueeze(-1))[1]
-    spike = ~optimum.converged | (values["outlier_fraction"][:, 0] > 0.5)
+    fraction = problem.split(optimum.u.unsqueeze(-1))[1]["outlier_fraction"][:, 0]
+    if unbounded:
+        spike = (fraction > 0.5) | ~optimum.converged
+    else:
+        spike = (1 - fraction) * problem.rows.count < 2 * problem.curve_dim + 0.5
     return optimum.value - SPIKE * spike
