@@ -77,12 +77,7 @@ SAVED = {
     + CLEAN.replace(",", "|").replace("\n", "|\n|").replace("e|\n", "e|\n|-|-|-|-|\n")[:-1]
     + "```\n",
 }
-IRREGULAR = {
-    "blank after a sign",
-    "spare delimiter on rows",
-    "spare delimiter on header",
-    "note over two lines",
-}
+IRREGULAR = {"blank after a sign", "note over two lines"}
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -127,6 +122,7 @@ def test_columns_by_position(read, top):
         (CLEAN.replace("3.125", "3,125"), "line 3 has 5 cells"),
         (CLEAN.replace("4,,", "4,1,5,"), "line 5 has 5 cells"),
         (BLANKS.replace("3.125", ""), "line 3 has 3 cells"),
+        (BLANKS.replace("b  2\t3.125", 'b 2"  '), "line 3 has 3 cells"),
         (BLANKS.replace("name", "galaxy name"), "by position"),
         (CLEAN.replace("NGC 2", '"NGC 2').replace("NGC 4", 'NGC 4"'), "line 3 opens a quot"),
         (CLEAN + "Total,10,5,2\n", "line 6 starts with 'Total'"),

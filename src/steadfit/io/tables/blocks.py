@@ -68,7 +68,7 @@ def _blocks(source: Source, layout: Layout) -> Iterator[str]:
 
 def _parse(block: str, layout: Layout, types: Types, decimal: str) -> pa.Table:
     by_blanks = layout.delimiter == " "
-    lines = _words(block) if by_blanks else _delimited(block, layout.delimiter)
+    lines = _words(block) if by_blanks else _delimited(block, layout)
     split = partial(_split, lines, layout, decimal)
     if '"' not in block:
         try:
@@ -81,6 +81,8 @@ def _parse(block: str, layout: Layout, types: Types, decimal: str) -> pa.Table:
     table = split(as_text(range(len(layout.names))))
     if '"' in block and any(pc.any(pc.match_substring(text, "\n")).as_py() for text in table):
         raise pa.ArrowInvalid("a cell spans lines")
+    if by_blanks and any(text.null_count for text in table):
+        raise pa.ArrowInvalid("a stray quote has kept blanks that are no cell")
     if not by_blanks and (empty := _empty_rows(table)).any():
         table = table.filter(~empty)
     return table.select(list(types))
@@ -101,6 +103,7 @@ def _split(lines: bytes, layout: Layout, decimal: str, types: Types) -> pa.Table
             decimal_point=decimal,
             null_values=[""],
             strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
             check_utf8=False,
         ),
     )
@@ -111,13 +114,19 @@ def _on_ragged_row(row: csv.InvalidRow, delimiter: str) -> str:
     return "skip" if is_empty or (is_comment(row.text) and "\n" not in row.text) else "error"
 
 
-def _delimited(block: str, delimiter: str) -> bytes:
+def _delimited(block: str, layout: Layout) -> bytes:
     """The lines without comments, and without the spaces that would hide a quote from Arrow."""
+    delimiter = layout.delimiter
     for comment in (_COMMENT, _INDENTED_COMMENT):
         if "#" in block:
             block = comment.sub("", block)
     if '"' in block and ' "' in block:
         block = re.sub(f'(?<=[\n{delimiter}]) +"', '"', block)
+    # A delimiter may end only the header, or every row but the header.
+    if not layout.names[-1] and all(len(row) < len(layout.names) for row in layout.sample):
+        block = block.replace("\n", f"{delimiter}\n")
+    elif layout.rows_have_spare_cell:
+        block = block.replace(f"{delimiter}\n", "\n")
     return block.encode()
 
 

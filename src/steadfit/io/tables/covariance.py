@@ -63,10 +63,13 @@ def _load(path: str | os.PathLike[str]) -> np.ndarray:
             return np.array(next(iter(arrays.values()))[...])
     with Source(path, None).open_text() as file:
         text = file.read()
+    if not text.strip():
+        raise InputError(f"{path} is empty.")
     # Between semicolons or tabs, a comma is a decimal point. A lost cell shows in the shape.
     comma = "." if ";" in text or "\t" in text else " "
     lines = text.translate(str.maketrans({",": comma, ";": " ", '"': " "})).splitlines()
     try:
         return np.loadtxt(lines)
     except ValueError as error:
-        raise InputError(f"Cannot read {path} as a matrix of numbers: {error}") from error
+        reason = str(error).partition(";")[0]  # the rest is advice on NumPy's arguments
+        raise InputError(f"Cannot read {path} as a matrix of numbers: {reason}") from error

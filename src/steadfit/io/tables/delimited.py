@@ -19,7 +19,7 @@ from steadfit.io.tables.names import matches, parse_unit, unit_in_name
 from steadfit.io.tables.source import Source
 from steadfit.io.tables.table import MAX_COLUMNS, Parsed, Table, find_column
 
-BULK_BYTES = 2**21
+BULK_BYTES = 2**18  # below it, the csv module is done long before Arrow has been imported
 BANNER_LINES = 5  # in which a download names its archive
 _SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average|median):?")
 
@@ -114,9 +114,7 @@ def _mended(cells: list[str], layout: Layout, place: str) -> list[str]:
     # A delimiter may end only the header, or every row but the header.
     if len(cells) == width - 1 and not layout.names[-1]:
         return [*cells, ""]
-    if len(cells) == width + 1 and all(
-        len(row) > width and not row[-1].strip() for row in (cells, *layout.sample)
-    ):
+    if len(cells) == width + 1 and not cells[-1].strip() and layout.rows_have_spare_cell:
         return cells[:-1]
     header = "the first row" if layout.header is None else f"the header (line {layout.header + 1})"
     hint = "Fill the gap, or quote a cell that holds the separator."

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -32,6 +33,11 @@ class Layout:
     header: int | None  # the header's index among the lines
     start: int  # the index of the first line that may hold data
     sample: list[list[str]]  # the first rows
+
+    @cached_property
+    def rows_have_spare_cell(self) -> bool:
+        """Whether a delimiter ends every row but the header."""
+        return all(len(row) > len(self.names) and not row[-1].strip() for row in self.sample)
 
 
 def is_comment(line: str) -> bool:
