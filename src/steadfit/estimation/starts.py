@@ -20,6 +20,9 @@ from steadfit.problem.priors import PriorSet, require_known
 from steadfit.problem.problem import Problem
 
 CANDIDATES = 256
+TYPICAL_FRACTION, FRACTIONS = 0.2, (0.03, 0.48)
+MOST_SHRINKAGE = 3.5
+"""Scatter starts at up to this many e-folds below the residuals, which outliers inflate."""
 
 
 class Starts:
@@ -131,46 +134,62 @@ class Starts:
 
         The first is that optimum. The others are spread as widely as outliers could have moved it.
         """
-        rows, u = problem.rows, found.u.unsqueeze(-1)
-        theta = self.theta[block] if simple is None else simple.priors.constrain(u)
-        residual = rows.y - problem.curve_at(theta)[0]
-        least = 1e-3 * rows.total_variance(None).amin(0) if rows.floor is None else rows.floor[0]
-        rms = (rows.total(residual.square()) / rows.count[:, None] + least).sqrt()
         later = (torch.arange(count) > 0).double()
+        rms = self._rms(problem, simple, found, block)
+        u = found.u.unsqueeze(-1).expand(-1, -1, count)
         if simple is not None and count > 1:
-            points = rows.count[:, None]
-            misfit = 1.0 if simple.rows.variance is None else (simple.chi2(u) / points).clamp(min=1)
-            reach = later * misfit**0.5 * (4 * points) ** (torch.rand(1, count) / 2)
-            steps = inverse_root(found.curvature)[0] @ standard_normal(*found.u.shape, count)
-            u = u + steps.nan_to_num() * reach.unsqueeze(1)
+            u = u + _displacements(simple, found, count) * later
+        names = problem.priors.free[problem.curve_dim :]
+        if not names:
+            return u
         guesses = self._noise_guesses(problem, block, rms, later)
         for name in set(self.start) & set(guesses):
             chosen = self.start[name].expand(self.setup.objects)[block, None]
             guesses[name] = torch.where(later > 0, guesses[name], chosen)
-        names = problem.priors.free[u.shape[1] :]
-        u = u.expand(-1, -1, count)
-        if not names:
-            return u
         noise = torch.stack([guesses[name].expand(len(block), count) for name in names], 1)
         opened = problem.priors.unconstrain(torch.cat([torch.zeros_like(u), noise], 1))
         # A guess outside the range of a prior gives way to the middle of that range.
-        return torch.cat([u, opened[:, u.shape[1] :].nan_to_num(0.0, 0.0, 0.0)], 1)
+        return torch.cat([u, opened[:, problem.curve_dim :].nan_to_num(0.0, 0.0, 0.0)], 1)
+
+    def _rms(
+        self, problem: Problem, simple: PlainProblem | None, found: Optimum, block: Tensor
+    ) -> Tensor:
+        """Of the residuals from the plain fit, (objects, 1). It is never zero."""
+        rows, u = problem.rows, found.u.unsqueeze(-1)
+        theta = self.theta[block] if simple is None else simple.priors.constrain(u)
+        squares = sum(
+            part.rows.total((part.rows.y - part.curve_at(theta)[0]).square())
+            for part in problem.split_up()
+        )
+        least = 1e-3 * rows.total_variance(None).amin(0) if rows.floor is None else rows.floor[0]
+        return (squares / rows.count[:, None] + least).sqrt()
 
     def _noise_guesses(
         self, problem: Problem, block: Tensor, rms: Tensor, later: Tensor
     ) -> dict[str, Tensor]:
         """From the residuals' `rms`: central guesses where `later` is 0, varied ones where 1."""
-        centre, spread = (scale[block, None] for scale in self.setup.scales[2:])
-        if problem.noise.outliers == "offset":
-            centre, spread = 0 * centre, rms
-        shrink = (-3.5 * torch.rand(2, len(later)) * later).exp()
-        guesses = {
-            "scatter": rms * shrink[0],
-            "outlier_fraction": 0.2 + later * (0.45 * torch.rand_like(later) - 0.17),
-            "outlier_mean": centre + spread * later * torch.randn_like(later),
-            "outlier_scale": 1.5 * spread * shrink[1].sqrt(),
-        }
+        shrink = (-MOST_SHRINKAGE * torch.rand(2, len(later)) * later).exp()
+        guesses = {"scatter": rms * shrink[0]}
+        if problem.noise.outliers:
+            centre, spread = (scale[block, None] for scale in self.setup.scales[2:])
+            if problem.noise.outliers == "offset":
+                centre, spread = 0 * centre, rms
+            fraction = torch.empty_like(later).uniform_(*FRACTIONS)
+            guesses |= {
+                "outlier_fraction": torch.where(later > 0, fraction, TYPICAL_FRACTION),
+                "outlier_mean": centre + spread * later * torch.randn_like(later),
+                "outlier_scale": 1.5 * spread * shrink[1].sqrt(),
+            }
         if problem.rows.x is not None:
             mean, width = problem.rows.moments(problem.rows.x, None)
             guesses |= {"x_mean": mean[:, None], "x_scale": width[:, None]}
         return guesses
+
+
+def _displacements(simple: PlainProblem, found: Optimum, count: int) -> Tensor:
+    """Steps of one standard error up to as far as the residuals reach, (objects, dim, count)."""
+    points, u = simple.rows.count[:, None], found.u.unsqueeze(-1)
+    misfit = 1.0 if simple.rows.variance is None else (simple.chi2(u) / points).clamp(min=1)
+    reach = misfit**0.5 * (4 * points) ** (torch.rand(1, count) / 2)
+    steps = inverse_root(found.curvature)[0] @ standard_normal(*found.u.shape, count)
+    return steps.nan_to_num() * reach.unsqueeze(1)
