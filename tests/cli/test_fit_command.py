@@ -113,6 +113,8 @@ def test_a_model_and_priors_from_a_file(run):
     for spec in ("mine.py", "mine.py:straight"):
         found = run_json(run, f"{HOGG} --model {spec} --prior b=213.273492 --method optimize")
         assert found["values"] == {"m": pytest.approx(1.0767475)}
+    status, _, err = run(f"{HOGG} --model mine.py --method least-squares")
+    assert status == 2 and "fixes 'b'" in err
 
 
 def test_limits_missing_values_and_notes(run):

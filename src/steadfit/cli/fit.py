@@ -4,7 +4,10 @@ import inspect
 from argparse import Namespace
 from typing import Any
 
+from torch.distributions import Distribution
+
 import steadfit as sf
+from steadfit.api.assembly import FAILED, STATUSES
 from steadfit.cli import output
 from steadfit.cli.fit_options import POSTERIOR_METHODS
 from steadfit.cli.model_options import assignments, chosen_model, number, parse_priors
@@ -34,8 +37,7 @@ def run(args: Namespace) -> int:
         print(exports.to_json(result) if args.json else result, flush=True)
     finally:  # a closed pipe must not cost the files
         _save(args, result)
-    statuses = set(result.status.tolist()) if data.is_catalogue else set()
-    if statuses and not statuses & {"ok", "at bound", "unconstrained"}:
+    if data.is_catalogue and set(result.status.tolist()) <= set(STATUSES[FAILED:]):
         raise sf.ConvergenceError("no object could be fitted.")
     return 0
 
@@ -120,9 +122,12 @@ def _fit(args: Namespace, model: Any, data: Data, file_priors: dict[str, Any]) -
     is_posterior = args.method in POSTERIOR_METHODS
     call = sf.fit if is_posterior else getattr(sf, args.method.replace("-", "_"))
     accepted = inspect.signature(call).parameters
+    if "priors" not in accepted:
+        _require_nothing_fixed(file_priors, args.method)
+        file_priors = {}
     starts = assignments(args.start, "--start")
     options = {
-        "priors": (file_priors if "priors" in accepted else {}) | parse_priors(args.prior) or None,
+        "priors": file_priors | parse_priors(args.prior) or None,
         "start": {name: number(text, f"--start {name}") for name, text in starts.items()} or None,
         "scatter": args.scatter or None,
         "outliers": args.outliers,
@@ -138,3 +143,13 @@ def _fit(args: Namespace, model: Any, data: Data, file_priors: dict[str, Any]) -
         option = name.removesuffix("s") if name == "priors" else name.replace("_", "-")
         raise InputError(f"--method {args.method} does not take --{option}.")
     return call(model, data.to(resolve_device(args.device)) if args.device else data, **given)
+
+
+def _require_nothing_fixed(priors: dict[str, Any], method: str) -> None:
+    """A method may do without a file's priors, but to free a fixed value would change the model."""
+    for name, prior in priors.items():
+        if not isinstance(prior, Distribution):
+            raise InputError(
+                f"The model's file fixes {name!r}, which --method {method} cannot do. Use "
+                "--method optimize."
+            )
