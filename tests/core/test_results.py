@@ -90,3 +90,16 @@ def test_compare_takes_a_missing_point_for_an_absent_one_with_a_covariance():
     gap = sf.Data(X, np.where(X == 0, np.nan, Y[0]), cov=cov)
     fits = {k: sf.least_squares(sf.models.line, data) for k, data in enumerate((gap, gap[1:]))}
     np.testing.assert_allclose(sf.compare(fits)["delta_aic"], 0, atol=1e-10)
+
+
+def test_a_new_measurements_errors_take_the_shape_of_its_x():
+    fit = sf.least_squares(sf.models.line, sf.Data(X, Y, 0.3))
+    x, errors = np.arange(8.0).reshape(4, 2), np.arange(1.0, 9.0).reshape(4, 2)
+    for result in (fit, fit[0]):
+        curve, new = result.predict(x), result.predict(x, yerr=errors)
+        expected = np.hypot(numpy(curve.upper - curve.value), errors)
+        np.testing.assert_allclose(numpy(new.upper - new.value), expected)
+        with pytest.raises(sf.InputError, match="one for each x"):
+            result.predict([1.0, 2.0], yerr=errors)
+    with pytest.raises(TypeError, match="one integer"):
+        fit[:2]

@@ -126,7 +126,7 @@ class Data:
         sides = uncertainties.error_sides(yerr, y, unit_of_y)
         self._set_y_errors(sides, upper, lower, limit_nsigma, places)
         self._set_covariance(cov, unit_of_y, places)
-        if not self.valid.any():
+        if not checks.anywhere(self.valid):
             raise NoDataError("No point is usable: in every one, x, y or an error is missing.")
 
     def _set_x_errors(self, xerr: Any, rho: Any, unit: Any, places: checks.Places) -> None:
@@ -205,7 +205,7 @@ class Data:
     @property
     def has_limits(self) -> bool:
         """Whether any valid point is an upper or a lower limit."""
-        return bool(self.upper.any() or self.lower.any())
+        return checks.anywhere(self.upper) or checks.anywhere(self.lower)
 
     def counts(self) -> dict[str, int]:
         """How many points there are, and how many are used, limits or left out."""

@@ -28,7 +28,7 @@ class LinearRefits:
         columns = torch.cat(list(self._columns()), 1)
         size = len(columns)
         # With many columns, a block must be long enough to repay forming their products.
-        block = max(BLOCK_ELEMENTS // max(self.points, size**2), 2 * size)
+        block = max(BLOCK_ELEMENTS // max(self.points, size**2), size)
         refits, waiting = [], []
         for counts in bootstrap_counts(self.points, resamples, block):
             waiting.append(weighted_grams(columns, counts))

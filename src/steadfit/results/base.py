@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadfit.data import Data
+from steadfit.data import Data, anywhere
 from steadfit.errors import InputError
 from steadfit.problem.noise import Noise
 from steadfit.problem.objects import pick_distribution
 from steadfit.results import formatting
 from steadfit.results.intervals import ONE_SIGMA, Interval, quantiles, tails
-from steadfit.results.new_points import abscissa, error_bars
+from steadfit.results.new_points import abscissa, given_errors, typical_errors
 from steadfit.results.prediction import Prediction, Predictor
 from steadfit.runtime import scoped
 
@@ -77,11 +77,13 @@ class Result:
             raise InputError("This result has no curve to predict from.")
         tails(level)
         with scoped(self.cov.device, seed=0):
-            x, shape = abscissa(
-                x, self.data, self.cov.shape[:-2], self.diagnostics.get("x_columns", 0)
-            )
-            new = measurement or yerr is not None
-            variance = error_bars(yerr, self.data, x.shape[1]).square() if new else None
+            columns = self.diagnostics.get("x_columns", 0)
+            x, shape = abscissa(x, self.data, self.cov.shape[:-2], columns)
+            variance = None
+            if yerr is not None:
+                variance = given_errors(yerr, self.data, shape, x.shape[1]).square()
+            elif measurement:
+                variance = typical_errors(self.data, x.shape[1]).square()
             prediction = self.predictor.predict(x, level, variance)
         return Prediction(*(tensor.reshape(shape) for tensor in prediction))
 
@@ -128,6 +130,10 @@ class Result:
             raise TypeError(
                 "Only a catalogue's result can be indexed. For a parameter, use .values."
             )
+        if not hasattr(index, "__index__"):
+            raise TypeError(
+                "Index a catalogue's result with one integer. For many, use to_table()."
+            )
         count = len(self.status)
         index = range(count)[index]
 
@@ -149,7 +155,7 @@ class Result:
         observed = {name: getattr(data, name) for name in names}
         # With a population for x, the likelihood is that of x and y together.
         observed["x"] = data.x.expand_as(data.y) if self.noise.x_population == "gaussian" else None
-        if data.valid.count_nonzero() == data.valid.numel():
+        if not anywhere(~data.valid):
             return observed | {"cov": data.cov}
         cov = data.cov
         if cov is not None and not data.is_catalogue:

@@ -53,10 +53,10 @@ class Estimate(Result):
         """The chance of a larger χ². NaN with limits, outliers or fitted noise, which spoil it."""
         chance = torch.special.gammaincc(self.dof.double() / 2, self.chi2 / 2)
         spoilt = (self.dof <= 0) | ("scatter" in self.values or self.noise.outliers is not None)
-        data = self.data
-        limits = (
-            self.diagnostics["has_limits"] if data is None else (data.upper | data.lower).any(-1)
-        )
+        if self.data is None:
+            limits = self.diagnostics["has_limits"]
+        else:
+            limits = self.data.has_limits and (self.data.upper | self.data.lower).any(-1)
         return chance.masked_fill(spoilt | limits, torch.nan)
 
     @property

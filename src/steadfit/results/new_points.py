@@ -1,5 +1,7 @@
 """Checking the points at which a prediction is asked for."""
 
+import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -30,13 +32,21 @@ def abscissa(
     return x.reshape(1, -1, *last), (*objects, *shape)
 
 
-def error_bars(yerr: Any, data: Data | None, points: int) -> Tensor:
-    """A new measurement's error, (objects or 1, points): `yerr`, or else the data's median."""
-    if yerr is not None:
-        errors = torch.atleast_2d(_in_unit(yerr, "yerr", None if data is None else data.y_unit))
-        if errors.shape[1] not in (1, points) or not (errors >= 0).all():
-            raise InputError(f"yerr must be one error or {points}, one for each x; none negative.")
-        return errors.expand(-1, points)
+def given_errors(yerr: Any, data: Data | None, shape: tuple[int, ...], points: int) -> Tensor:
+    """A new measurement's `yerr` as (objects, points), for a prediction of this `shape`."""
+    errors = _in_unit(yerr, "yerr", None if data is None else data.y_unit)
+    if not (errors >= 0).all():
+        raise InputError("yerr must not be negative or missing.")
+    for wanted in (shape, (math.prod(shape) // points, points)):
+        with suppress(RuntimeError):
+            return errors.expand(wanted).reshape(-1, points)
+    raise InputError(
+        f"yerr must be one error, or one for each x: shape {shape}, not {tuple(errors.shape)}."
+    )
+
+
+def typical_errors(data: Data | None, points: int) -> Tensor:
+    """The median of each object's error bars, as (objects, points)."""
     if data is None:
         raise InputError("This result does not hold its data, so a new measurement needs yerr.")
     if data.yerr_minus is not None:
