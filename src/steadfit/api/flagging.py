@@ -63,7 +63,7 @@ def flag(
         correlated: "frequency" (or True) or "time" links the flags along that axis, which finds
             faint, extended interference. The default is False with a model, and True without.
         method: "auto" folds the sum over time, and checks the fold. "averaged" reweights from the
-            time-averaged data. "full" evaluates every cell for every draw. All give one posterior.
+            time-averaged data. "full" sums over every cell. All give one posterior.
         draws: How many samples to return.
         seed: Makes the result repeatable on one machine.
         device: Where to compute; by default, where the waterfall is.

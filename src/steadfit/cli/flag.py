@@ -4,11 +4,13 @@ import argparse
 import re
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from steadfit.errors import InputError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from steadfit.io.waterfalls import Located
     from steadfit.results.flagged import Flagged
 
@@ -170,7 +172,7 @@ def _write(
     from steadfit.io.atomic import replacing
     from steadfit.io.exports import write_csv
 
-    flags = result.flags.cpu().numpy()
+    flags = cast("Tensor", result.flags).cpu().numpy()
     if mask is not None:
         flags |= mask[...] != 0
     with replacing(paths["mask_out"]) as draft, draft.open("wb") as file:
