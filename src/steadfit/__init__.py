@@ -8,8 +8,8 @@ __version__ = "0.1.0"
 # Names load on first use, so that `steadfit --help` does not wait for torch.
 _HOMES = {
     "Data": "data",
-    "read": "io",
-    "load": "io",
+    "read": "io.reading",
+    "load": "io.storage",
     "fit": "api.posterior",
     "pyro_model": "api.posterior",
     "least_squares": "api.least_squares",
@@ -47,8 +47,8 @@ if TYPE_CHECKING:
     from steadfit.engines.kernel import ManyChainHMC as ManyChainHMC
     from steadfit.errors import ConvergenceError as ConvergenceError
     from steadfit.errors import InputError as InputError
-    from steadfit.io import load as load
-    from steadfit.io import read as read
+    from steadfit.io.reading import read as read
+    from steadfit.io.storage import load as load
     from steadfit.results.estimate import Estimate as Estimate
     from steadfit.results.posterior import Posterior as Posterior
     from steadfit.results.reweighted import Reweighted as Reweighted

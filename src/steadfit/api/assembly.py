@@ -8,7 +8,7 @@ from torch import Tensor
 
 from steadfit.data import Data
 from steadfit.problem.build import Setup
-from steadfit.problem.function import model_name
+from steadfit.problem.signature import model_name
 from steadfit.results.estimate import Estimate
 from steadfit.results.posterior import by_name
 

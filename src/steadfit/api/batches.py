@@ -8,8 +8,8 @@ from torch import Tensor
 
 from steadfit.data import as_tensor
 from steadfit.errors import InputError
-from steadfit.problem.function import _Watch
 from steadfit.problem.target import CACHE_ELEMENTS
+from steadfit.problem.watch import Watch
 
 LogLikelihood = Callable[[dict[str, Tensor]], Any]
 
@@ -37,9 +37,9 @@ class Batched:
 
     def _watched(self, draws: dict[str, Tensor]) -> list[Tensor]:
         """The first two batches. One is twice the other, which shows what each draw adds."""
-        with _Watch() as small:
+        with Watch() as small:
             first = self._once(draws, 0, FEWEST_DRAWS)
-        with _Watch() as large:
+        with Watch() as large:
             second = self._once(draws, FEWEST_DRAWS, 2 * FEWEST_DRAWS)
         size = max(large.largest - small.largest, 1) / FEWEST_DRAWS
         work = max(large.total - small.total, 1) / FEWEST_DRAWS

@@ -9,8 +9,8 @@ from steadfit.api.flag_request import Request
 from steadfit.data.chunked import is_dask
 from steadfit.distributions import LogUniform
 from steadfit.errors import InputError
-from steadfit.problem.function import model_name
 from steadfit.problem.priors import Prior, PriorSet, require_priors
+from steadfit.problem.signature import model_name
 from steadfit.results.flagged import Flagged
 from steadfit.results.posterior import by_name, summarise
 from steadfit.results.prediction import Predictor

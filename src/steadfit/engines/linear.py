@@ -9,8 +9,8 @@ from torch import Tensor
 
 from steadfit.errors import InputError
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
-from steadfit.problem.function import model_name
 from steadfit.problem.observations import Observations
+from steadfit.problem.signature import model_name
 from steadfit.problem.triangular import triangle
 
 DEPENDENT = 1e-12

@@ -14,10 +14,10 @@ from steadfit.errors import InputError
 from steadfit.problem.build import Setup
 from steadfit.problem.coordinates import standard_normal
 from steadfit.problem.curves import FunctionCurve, LinearCurve
-from steadfit.problem.function import parameter_names
 from steadfit.problem.plain import PlainProblem
 from steadfit.problem.priors import PriorSet, require_known
 from steadfit.problem.problem import Problem
+from steadfit.problem.signature import parameter_names
 
 CANDIDATES = 256
 TYPICAL_FRACTION, FRACTIONS = 0.2, (0.03, 0.48)

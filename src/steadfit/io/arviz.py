@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 MAX_TERMS = 2**26
 """The most pointwise log likelihoods to export: 512 MB. Beyond it the draws are thinned."""
 FEWEST_DRAWS = 200
-BLOCK_TERMS = 2**21
 
 
 def to_arviz(result: "Posterior") -> Any:
@@ -33,8 +32,7 @@ def to_arviz(result: "Posterior") -> Any:
     if (data := result.data) is not None:
         points = int(data.valid.sum())
         chosen = chosen[:: -(-count // max(MAX_TERMS // points, FEWEST_DRAWS))]
-        blocks = chosen.split(max(BLOCK_TERMS // points, 1))
-        terms = torch.cat([result.pointwise_log_likelihood(block).cpu() for block in blocks])
+        terms = result.pointwise_log_likelihood(chosen).cpu()
         groups["log_likelihood"] = {"y": terms.unsqueeze(0).numpy()}
         groups["observed_data"] = {"y": data.y[data.valid].cpu().numpy()}
         labels = [data.labels[row] for row in data.valid.nonzero().flatten().tolist()]

@@ -43,6 +43,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
+        if set(map(type, value)) <= {int, str}:  # the labels of a long table
+            return list(value)
         return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 

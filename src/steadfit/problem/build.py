@@ -11,17 +11,18 @@ from torch import Tensor
 from torch.distributions import Normal, constraints
 
 from steadfit import models
-from steadfit.data import Data
+from steadfit.data import Data, anywhere
 from steadfit.data.chunked import ChunkedCatalogue
 from steadfit.errors import InputError, NoDataError
 from steadfit.problem.coordinates import Block, Flat, Folded, General, bounds, true_support
 from steadfit.problem.curves import PRIOR_WIDTH, Curve, FunctionCurve, LinearCurve, ScaledCurve
-from steadfit.problem.function import ModelFunction, model_name, parameter_names, shared_constants
+from steadfit.problem.function import ModelFunction
 from steadfit.problem.noise import Noise
 from steadfit.problem.observations import Observations, observe
 from steadfit.problem.priors import Prior, PriorSet, checked_priors, require_priors
 from steadfit.problem.problem import Problem, curve_inputs
 from steadfit.problem.scales import Scales, central_x, scales
+from steadfit.problem.signature import model_name, parameter_names, shared_constants
 from steadfit.problem.spectral import to_microns
 
 MAX_PARAMETERS = 1000
@@ -32,7 +33,7 @@ def require_data(data: Any) -> Data:
         chunked = isinstance(data, ChunkedCatalogue)
         hint = " This call takes one object: pass data[k]." * chunked
         raise InputError(f"data must be sf.Data(x, y, yerr), not {type(data).__name__}.{hint}")
-    if not data.valid.any():
+    if not anywhere(data.valid):
         raise NoDataError("data has no valid point: every row has a missing value.")
     return data
 

@@ -1,19 +1,18 @@
 """Running a user's model, written for one set of parameters, on many at once."""
 
-import inspect
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from steadfit.errors import InputError
+from steadfit.problem.signature import model_name
+from steadfit.problem.watch import Watch
 
 PROBE_POINTS = 1024
 BY_POINT_PARAMETERS = 4
@@ -29,74 +28,6 @@ REWRITE = (
 
 class SlowModelWarning(UserWarning):
     """The model cannot be batched, so it runs in a Python loop."""
-
-
-def model_name(model: Any) -> str:
-    return getattr(model, "__name__", None) or getattr(model, "name", type(model).__name__)
-
-
-def parameter_names(
-    model: Any, mentioned: Iterable[str] = (), inputs: Iterable[str] = ()
-) -> tuple[tuple[str, ...], dict[str, float]]:
-    """A function's parameters after x and `inputs`, and the numeric defaults among them.
-
-    An argument keeps its default, unless it is `mentioned`, if it is keyword-only or if that
-    default is not a number.
-    """
-    if not callable(model):
-        raise InputError(
-            "model must be a function such as `def f(x, a, b)` or one of sf.models, and comes "
-            f"before the data; got {type(model).__name__}."
-        )
-    names, defaults, mentioned = [], {}, set(mentioned)
-    function = model.forward if isinstance(model, torch.nn.Module) else model
-    for argument in list(inspect.signature(function).parameters.values())[1:]:
-        if argument.kind in (argument.VAR_POSITIONAL, argument.POSITIONAL_ONLY):
-            raise InputError(
-                f"model {model_name(model)} must name each parameter, as in `def f(x, a, b)`; "
-                f"`{argument}` cannot be passed by name."
-            )
-        if argument.kind is argument.VAR_KEYWORD or argument.name in inputs:
-            continue
-        numeric = isinstance(argument.default, Real) and not isinstance(argument.default, bool)
-        setting = argument.kind is argument.KEYWORD_ONLY or not numeric
-        if argument.default is argument.empty or not setting or argument.name in mentioned:
-            names.append(argument.name)
-            if numeric:
-                defaults[argument.name] = float(argument.default)
-    if not names:
-        raise InputError(f"model {model_name(model)} has no parameters after its first, x.")
-    return tuple(names), defaults
-
-
-class _Watch(TorchFunctionMode):
-    """Counts the elements that a model computes, and sees where it cuts the autograd graph."""
-
-    CUTS = frozenset({"item", "__float__", "tolist", "numpy", "__array__", "detach", "tensor"})
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.largest = self.total = 0
-        self.cut = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        rebuilds = name in ("as_tensor", "asarray") and not isinstance(args[0], Tensor)
-        if name in self.CUTS or rebuilds:
-            self.cut |= _tracked(args)
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor):
-            self.largest = max(self.largest, result.numel())
-            self.total += result.numel()
-        return result
-
-
-def _tracked(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_tracked, value))
-    return isinstance(value, Tensor) and value.requires_grad
 
 
 @dataclass
@@ -225,7 +156,7 @@ class ModelFunction:
         x, draws = x[:: -(-len(x) // 8)], values.shape[1]
         singles = x.repeat(draws, *[1] * (x.ndim - 1)).unsqueeze(1)
         try:
-            with _Watch() as alone:
+            with Watch() as alone:
                 self.once((x[:1],), values[:, 0])
             # Work on the parameters alone, such as an integral, is repeated for every point.
             if alone.total > len(self.names) * (self.work + 4):
@@ -256,7 +187,7 @@ class ModelFunction:
     def _watch(self, inputs: Sequence[Tensor], values: Tensor, output: Tensor) -> None:
         best = int(output.flatten(1).isfinite().sum(1).argmax())
         leaves = [value.clone().requires_grad_() for value in values[:, best]]
-        watch = _Watch()
+        watch = Watch()
         try:
             with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
                 with watch:
@@ -296,9 +227,3 @@ class ModelFunction:
                 SlowModelWarning,
                 stacklevel=4,
             )
-
-
-def shared_constants(priors: Mapping[str, Any], names: Iterable[str]) -> dict[str, Tensor]:
-    """The parameters fixed at one value for all objects, which need not be batched."""
-    fixed = {name: priors[name] for name in names if isinstance(priors.get(name), Tensor)}
-    return {name: value.reshape(()) for name, value in fixed.items() if value.numel() == 1}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from steadfit import likelihoods
-from steadfit.data import Data
+from steadfit.data import Data, anywhere
 from steadfit.problem.objects import pick
 
 
@@ -178,7 +178,7 @@ def observe(
     """
     valid, kept = torch.atleast_2d(data.valid), None
     x = data.x if data.x_per_object else data.x.unsqueeze(0)
-    if not valid.all():
+    if anywhere(~valid):
         placed = x.isfinite().reshape(*x.shape[:2], -1).all(2) if every_x else valid
         kept = placed.any(0).nonzero().squeeze(1)
         valid, x = valid[:, kept], x[:, kept]

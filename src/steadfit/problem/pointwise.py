@@ -6,9 +6,10 @@ from torch import Tensor
 from steadfit import likelihoods
 from steadfit.data import Data
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
-from steadfit.problem.noise import Noise, summed
-from steadfit.problem.observations import observe
+from steadfit.problem.noise import Components, Noise, summed
+from steadfit.problem.observations import Observations, observe
 from steadfit.problem.problem import Problem, curve_at, curve_inputs
+from steadfit.problem.target import CACHE_ELEMENTS
 
 CURVED = (
     "The model curves too much within the x errors for a fit that treats it as straight across "
@@ -25,23 +26,28 @@ def pointwise_terms(
     rows, x, kept = observe(data, noise.scatter, every_x)
     noise.prepare(rows)
     inputs = curve_inputs(curve, x, rows)
-    inner = curve.function.size if isinstance(curve, FunctionCurve) else 1
-    pieces = []
-    for chunk in torch.arange(theta.shape[2]).split(max(2**20 // (inner * len(rows.y)), 1)):
-        some = {
-            name: values[name].reshape(-1).expand(theta.shape[2])[None, chunk]
-            for name in noise.names
-        }
+    draws, points = theta.shape[2], slice(None) if kept is None else data.valid[kept]
+    nuisance = {name: values[name].reshape(1, -1).expand(1, draws) for name in noise.names}
+    rotation = rows.rotation_matrix() if rows.correlated else None
+    size = len(rows.y) * (curve.function.size if isinstance(curve, FunctionCurve) else 1)
+    step = max(2 * CACHE_ELEMENTS // size, 16 if size < 2 * CACHE_ELEMENTS else 1)
+    terms = torch.empty(draws, int(data.valid.count_nonzero()))
+    for chunk in (slice(start, start + step) for start in range(0, draws, step)):
+        some = {name: value[:, chunk] for name, value in nuisance.items()}
         parts = noise.components(rows, *curve_at(curve, inputs, theta[..., chunk]), some)
-        if not rows.correlated:
-            pieces.append(summed(parts, some)[:, 0].T)
-            continue
-        # With precision P, a point given the rest has residual (P r) / P_ii and variance 1 / P_ii.
-        rotation, variance = rows.rotation_matrix(), rows.total_variance(parts.extra)[:, 0]
-        precision = rotation.square().T @ variance.reciprocal()
-        residual = rotation.T @ (parts.residual[:, 0] / variance) / precision
-        pieces.append(likelihoods.gaussian_residual(residual, 1 / precision).T)
-    return torch.cat(pieces)[:, slice(None) if kept is None else data.valid[kept]]
+        if rotation is None:
+            terms[chunk] = summed(parts, some)[points, 0].T
+        else:
+            terms[chunk] = _given_the_rest(rows, rotation, parts)[points].T
+    return terms
+
+
+def _given_the_rest(rows: Observations, rotation: Tensor, parts: Components) -> Tensor:
+    """With precision P, a point given the rest has residual (P r) / P_ii and variance 1 / P_ii."""
+    variance = rows.total_variance(parts.extra)[:, 0]
+    precision = rotation.square().T @ variance.reciprocal()
+    residual = rotation.T @ (parts.residual[:, 0] / variance) / precision
+    return likelihoods.gaussian_residual(residual, 1 / precision)
 
 
 def too_curved(problem: Problem, x: Tensor, u: Tensor) -> Tensor:

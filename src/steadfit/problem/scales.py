@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from steadfit.data import anywhere
 from steadfit.problem.observations import Observations
 
 MEDIAN_POINTS = 20_000
@@ -46,7 +47,7 @@ def _far(
 
 
 def _without(excluded: Tensor, present: Tensor | None) -> Tensor | None:
-    if not excluded.any():
+    if not anywhere(excluded):
         return present
     return ~excluded if present is None else present & ~excluded
 

@@ -13,8 +13,9 @@ from steadfit.data import Data
 from steadfit.errors import InputError
 from steadfit.problem.build import curve_names, setup
 from steadfit.problem.curves import Curve, FunctionCurve
-from steadfit.problem.function import ModelFunction, model_name, parameter_names, shared_constants
+from steadfit.problem.function import ModelFunction
 from steadfit.problem.priors import Prior
+from steadfit.problem.signature import model_name, parameter_names, shared_constants
 from steadfit.waterfall.blocks import Block
 
 

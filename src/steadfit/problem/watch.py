@@ -1,0 +1,36 @@
+"""Watching the torch operations inside a user's function."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class Watch(TorchFunctionMode):
+    """Counts the elements that a model computes, and sees where it cuts the autograd graph."""
+
+    CUTS = frozenset({"item", "__float__", "tolist", "numpy", "__array__", "detach", "tensor"})
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.largest = self.total = 0
+        self.cut = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        rebuilds = name in ("as_tensor", "asarray") and not isinstance(args[0], Tensor)
+        if name in self.CUTS or rebuilds:
+            self.cut |= _tracked(args)
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self.largest = max(self.largest, result.numel())
+            self.total += result.numel()
+        return result
+
+
+def _tracked(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_tracked, value))
+    return isinstance(value, Tensor) and value.requires_grad
