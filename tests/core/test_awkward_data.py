@@ -189,3 +189,39 @@ def test_unusual_priors_and_models():
     for prior, message in ((improper, "proper"), (Uniform(-1e15, 1e15), "too wide")):
         with pytest.raises(sf.InputError, match=message):
             sf.fit(line, data, priors={"slope": prior}, draws=2000, seed=0)
+
+
+def with_a_distant_clump(seed, points=400):
+    """A line of slope 2, with 15% of the points in a clump that tilts a plain fit to 1.4."""
+    rng, clump = np.random.default_rng(seed), np.arange(points) < 0.15 * points
+    x = np.where(clump, rng.normal(25, 1, points), rng.uniform(0, 10, points))
+    return x, np.where(clump, rng.normal(38, 1.5, points), 1 + 2 * x + rng.normal(size=points))
+
+
+@pytest.mark.parametrize("error", [1.0, None])
+@pytest.mark.parametrize("outliers", [True, "offset"])
+def test_a_distant_clump_does_not_tilt_the_best_line(outliers, error):
+    x, y = map(np.stack, zip(*map(with_a_distant_clump, range(6)), strict=True))
+    best = sf.optimize(sf.models.line, sf.Data(x, y, error), outliers=outliers)
+    assert (abs(best.values["slope"] - 2) < SIGMAS * best.errors["slope"]).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_distant_clump_does_not_tilt_the_posterior(seed):
+    data = sf.Data(*with_a_distant_clump(seed, 1000), 1.0)
+    post = sf.fit(sf.models.line, data, outliers=True, seed=seed)
+    assert abs(post.values["slope"] - 2) < SIGMAS * post.errors["slope"]
+
+
+def test_a_start_at_an_alias_does_not_settle_the_period():
+    """The alias fits nightly data so well that χ² finds no fault with it."""
+
+    def wave(x, amplitude, frequency):
+        return amplitude * torch.sin(2 * torch.pi * frequency * x)
+
+    rng = np.random.default_rng(0)
+    x = torch.tensor(np.arange(1000) + rng.normal(0, 0.04, 1000))
+    data = sf.Data(x, wave(x, 1.0, 1.31).numpy() + 0.7 * rng.normal(size=1000), 0.7)
+    start, priors = {"amplitude": 1, "frequency": 0.31}, {"frequency": Uniform(0.05, 2.0)}
+    best = sf.optimize(wave, data, start=start, priors=priors)
+    assert float(best.values["frequency"]) == pytest.approx(1.31, abs=1e-3)

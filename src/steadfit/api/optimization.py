@@ -41,8 +41,9 @@ def optimize(
     """Maximum likelihood or, for the parameters that have `priors`, the MAP.
 
     Errors come from the curvature at the optimum, and `interval` profiles the likelihood. `start`
-    gives first guesses by name; other starts are tried too, and the best optimum is kept. The other
-    arguments are those of `fit`, but no parameter needs a prior and none has one by default.
+    gives first guesses by name. Unless they lead to a fit that leaves nothing but noise, other
+    starts are tried too, and the best optimum is kept. The other arguments are those of `fit`, but
+    no parameter needs a prior and none has one by default.
 
     Raises:
         ConvergenceError: No start reached an optimum. In a catalogue, `status` says so instead.

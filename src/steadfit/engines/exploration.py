@@ -51,7 +51,7 @@ def explore(target: Target, thorough: bool = False) -> Population:
     population = _by_tempering(target, count, shortcuts=not thorough)
     if target.objects > 1:
         return population
-    if target.has_rivals:
+    if target.has_rivals or target.contested(population.u[..., :1]):
         population = including(target, population, rival_modes(target, population))
     if thorough or doubtful(target, population):
         population = including(target, population, hunt(target, population))

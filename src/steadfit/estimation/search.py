@@ -13,6 +13,7 @@ from steadfit.errors import InputError
 from steadfit.estimation.challenge import challenge
 from steadfit.estimation.starts import CANDIDATES, Starts
 from steadfit.estimation.verdict import decisive
+from steadfit.problem import consensus
 from steadfit.problem.coordinates import standard_normal
 from steadfit.problem.curves import FunctionCurve, LinearCurve
 from steadfit.problem.phases import SHRINKAGES
@@ -57,10 +58,7 @@ def search(problem: Problem, starts: Starts) -> Found:
     whole = _Whole(problem, starts, simple, first)
     if isinstance(simple.curve, LinearCurve):
         return _challenged(whole)
-    if problem.noise.outliers:
-        if _may_be_decisive(problem) and decisive(problem, optimum := whole.climb(iterations=20)):
-            return Found(optimum, first.curvature)
-    elif decisive(simple, first):
+    if not problem.noise.outliers and decisive(simple, first):
         firm = set(problem.noise.names) <= {"scatter"}
         return Found(whole.climb(FIRM_TOLERANCE if firm else None), first.curvature, firm)
     _try_other_starts_where_needed(simple, first, starts)
@@ -84,7 +82,7 @@ class _Whole(NamedTuple):
         part = None if self.simple is None else self.simple.select(block)
         return self.starts.with_noise(some, part, self.first.take(block), block, count)
 
-    def climb(self, tolerance: float | None = None, iterations: int = 200) -> Optimum:
+    def climb(self, tolerance: float | None = None) -> Optimum:
         problem, start = self.problem, self.first.u
         if problem.dim > problem.curve_dim:
             blocks = problem.blocks(torch.arange(problem.objects))
@@ -93,22 +91,22 @@ class _Whole(NamedTuple):
             # Outliers can drag the plain fit many error bars from every point, where all is flat.
             start = led_in(problem, start, False, torch.arange(problem.dim) >= problem.curve_dim)
         tolerance = tolerance or (1e-14 if problem.objects == 1 else 1e-10)
-        return maximize(problem, start, tolerance=tolerance, iterations=iterations)
-
-
-def _may_be_decisive(problem: Problem) -> bool:
-    """With scatter, a wide relation with few outliers always has a narrow rival with many."""
-    return problem.objects == 1 and not problem.noise.scatter and problem.rows.x is None
+        return maximize(problem, start, tolerance=tolerance)
 
 
 def _challenged(whole: _Whole) -> Found:
     """The optimum from the plain fit, or a better one if there are outliers to make others."""
     problem, optimum = whole.problem, whole.climb()
     objects = torch.arange(problem.objects)
-    if problem.noise.outliers and not (_may_be_decisive(problem) and decisive(problem, optimum)):
+    if problem.noise.outliers:
         challenge(problem, optimum, objects, whole.cloud, None, 2 * CLIMBS)
-    if problem.has_rivals:
-        challenge(problem, optimum, objects, partial(_rivals, optimum), None, SHRINKAGES)
+        if not problem.has_rivals:
+            blocks = problem.blocks(objects, consensus.FITS)
+            objects = objects[
+                torch.cat([some.contested(optimum.u[at, :, None]) for at, some in blocks])
+            ]
+        groups = SHRINKAGES * problem.has_rivals + consensus.applies(problem)
+        challenge(problem, optimum, objects, partial(_rivals, optimum), None, groups)
     return Found(optimum, whole.first.curvature)
 
 

@@ -47,6 +47,8 @@ class ModelFunction:
     differentiable: bool = True
     pointwise: bool = False
     """Whether the value at one x is known to depend on that x alone."""
+    periodic: bool = False
+    """Whether a parameter enters a sine, a remainder or the like, so that it may have aliases."""
     by_point: bool = False
     """Whether it pays, and is the same, to call it on each x alone with its own parameters."""
     size: int = 1
@@ -197,7 +199,7 @@ class ModelFunction:
             slopes = (None,) * len(leaves)  # type: ignore[assignment]
         self.size = max(watch.largest // output[0].numel(), 1)
         self.work = max(watch.total / output[0].numel(), 1.0)
-        self.differentiable = not watch.cut
+        self.differentiable, self.periodic = not watch.cut, watch.periodic
         # A parameter with no gradient is harmless if it has no effect, but a step's position has.
         for row, slope in enumerate(slopes):
             if slope is None and self.names[row] not in self.constants:

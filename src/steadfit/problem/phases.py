@@ -10,7 +10,7 @@ from steadfit.problem.priors import PriorSet
 SHRINKAGES = 12
 
 
-def _with_values(priors: PriorSet, u: Tensor, changes: dict[str, Tensor]) -> Tensor:
+def with_values(priors: PriorSet, u: Tensor, changes: dict[str, Tensor]) -> Tensor:
     """`u` with some parameters set to new values, where their priors allow."""
     values = priors.named(u)
     rows = [changes.get(name, values[name]).expand_as(values[name]) for name in priors.free]
@@ -36,7 +36,7 @@ def all_outliers(
         "outlier_mean": mean + side * spread / count.sqrt(),
         "outlier_scale": spread * (side / count.sqrt()).exp(),
     }
-    ends = _with_values(priors, centre.unsqueeze(-1) + side * width.unsqueeze(-1), changes)
+    ends = with_values(priors, centre.unsqueeze(-1) + side * width.unsqueeze(-1), changes)
     return ends.mean(2), ends.diff(dim=2)[..., 0].abs() / 2
 
 
@@ -68,4 +68,4 @@ def tighter_fits(noise: Noise, rows: Observations, priors: PriorSet, u: Tensor) 
         changes |= {
             k: torch.where(parallel, values["scatter"] * v, values[k]) for k, v in sizes.items()
         }
-    return _with_values(priors, varied, changes).unflatten(2, (SHRINKAGES, count))
+    return with_values(priors, varied, changes).unflatten(2, (SHRINKAGES, count))

@@ -56,6 +56,18 @@ class PlainProblem(Problem):
         score, weight = self._scores(rows.rotated(rows.y - mean))
         return newton.normal_equations(columns, score[..., 0], weight[..., 0])
 
+    def scores_at(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """Each point's score and weight (points,), for one object at u (1, dim)."""
+        theta = self.priors.constrain(u.unsqueeze(-1))
+        pieces = [
+            cast(PlainProblem, part)._scores(
+                part.rows.rotated(part.rows.y - part.curve_at(theta)[0])
+            )
+            for part in self.parts()
+        ]
+        score, weight = (torch.cat(tensors).flatten() for tensors in zip(*pieces, strict=True))
+        return score, weight
+
     def _scores(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The slope of each point's term in the curve's value there, and minus its curvature."""
         rows = self.rows

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from steadfit import likelihoods
-from steadfit.problem import newton, phases
+from steadfit.problem import consensus, newton, phases
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
 from steadfit.problem.noise import Components, Noise, annealed, summed
 from steadfit.problem.objects import pick
@@ -175,12 +175,27 @@ class Problem(Target):
     def has_rivals(self) -> bool:  # type: ignore[override]
         return self.noise.outliers is not None and "scatter" in self.priors.free
 
+    def contested(self, u: Tensor) -> Tensor:
+        if not consensus.applies(self):
+            return super().contested(u)
+        arena = self.thinned(consensus.POINTS)
+        trials = torch.cat([u, consensus.consensus(arena, u[..., 0])], 2)
+        heights = arena.log_density(trials, jacobian=False)
+        # A rival gains about dim / 2 merely by being fitted to these very points.
+        return heights[:, 1:].amax(1) > heights[:, 0] + self.dim
+
     def rivals(self, u: Tensor) -> Tensor:
-        return phases.tighter_fits(self.noise, self.rows, self.priors, u)
+        groups = (
+            [phases.tighter_fits(self.noise, self.rows, self.priors, u)] if self.has_rivals else []
+        )
+        if consensus.applies(self):
+            fits = consensus.consensus(self.thinned(consensus.POINTS), u[..., 0])
+            groups.append(fits[:, :, None, torch.arange(u.shape[2]) % consensus.FITS])
+        return torch.cat(groups, 2)
 
     def suspect(self, u: Tensor) -> Tensor:
         if self.noise.outliers:
-            return self.outlier_count(u) > self.rows.count / 2
+            return (self.outlier_count(u) > self.rows.count / 2) | self.contested(u)
         if isinstance(self.curve, LinearCurve):
             return super().suspect(u)
         if not self.noise.scatter:

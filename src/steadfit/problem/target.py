@@ -85,6 +85,10 @@ class Target:
         """The centre and width (objects, dim) of a mode known in advance, given the prior's."""
         return None
 
+    def contested(self, u: Tensor) -> Tensor:
+        """For each object, whether one of its `rivals` already beats u (objects, dim, 1)."""
+        return torch.zeros(u.shape[0], dtype=torch.bool)
+
     def rivals(self, u: Tensor) -> Tensor:
         """Groups of points (1, dim, groups, trials) that may lead from draws u to another mode."""
         raise NotImplementedError

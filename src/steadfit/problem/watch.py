@@ -7,14 +7,19 @@ from torch.overrides import TorchFunctionMode
 
 
 class Watch(TorchFunctionMode):
-    """Counts the elements that a model computes, and sees where it cuts the autograd graph."""
+    """Counts the elements that a model computes, and sees if it cuts the graph or repeats."""
 
     CUTS = frozenset({"item", "__float__", "tolist", "numpy", "__array__", "detach", "tensor"})
+    PERIODIC = frozenset(
+        {"sin", "cos", "tan", "sinc", "special_sinc", "special_bessel_j0", "special_bessel_j1"}
+        | {"remainder", "fmod", "frac", "floor", "ceil", "round", "trunc", "floor_divide"}
+        | {"mod", "rmod", "floordiv", "rfloordiv"}
+    )
 
     def __init__(self) -> None:
         super().__init__()
         self.largest = self.total = 0
-        self.cut = False
+        self.cut = self.periodic = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
@@ -23,9 +28,12 @@ class Watch(TorchFunctionMode):
         rebuilds = name in ("as_tensor", "asarray") and not isinstance(args[0], Tensor)
         if name in self.CUTS or rebuilds:
             self.cut |= _tracked(args)
+        if name.strip("_") in self.PERIODIC:
+            self.periodic |= _tracked(args)
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor):
             self.largest = max(self.largest, result.numel())
+            self.periodic |= result.is_complex()
             self.total += result.numel()
         return result
 
