@@ -65,7 +65,7 @@ def worst_ess(chains):
     return min(float(size.min()) for size in sizes.values())
 
 
-def nutpie_rates(model, start, draws, tune):
+def nutpie_rates(model, start, draws, tune, adaptations=("diagonal", "low rank")):
     """ESS a second for each adaptation, on both cores, from `start`, compiling not counted."""
     import nutpie
 
@@ -73,7 +73,8 @@ def nutpie_rates(model, start, draws, tune):
     options = {"draws": draws, "tune": tune, "chains": 2, "cores": 2, "seed": 1}
     options |= {"target_accept": 0.7, "save_warmup": False, "progress_bar": False}
     rates = {}
-    for name, low_rank in (("diagonal", False), ("low rank", True)):
+    for name in adaptations:
+        low_rank = name == "low rank"
         run = partial(nutpie.sample, compiled, low_rank_modified_mass_matrix=low_rank, **options)
         seconds, trace = timed(run)
         rates[name] = worst_ess({site: trace.posterior[site].values for site in start}) / seconds

@@ -41,31 +41,35 @@ PEER_BUDGET = 1e8
 """A peer's draws, times the points and parameters: a few seconds."""
 
 
-def with_nutpie(case, draws, tune):
+def peer_draws(case, post):
+    """Our draws (draws, parameters), in the peers' coordinates."""
+    draws = np.column_stack([values.numpy() for values in post.samples.values()])
+    if case.noise == "outliers":
+        draws[:, -3], draws[:, -1] = special.logit(draws[:, -3]), np.log(draws[:, -1])
+    return draws
+
+
+def with_nutpie(log_density, dim, draws, tune, adaptations):
     import pymc as pm
     import pytensor.tensor as pt
 
     with pm.Model() as model:
-        theta = pm.Flat("theta", shape=len(case.truth))
-        pm.Potential("y", case.log_posterior(pt, partial(pm.logcdf, pm.Normal.dist()), theta))
-    return max(nutpie_rates(model, {"theta": case.truth}, draws, tune).values())
+        z = pm.Flat("z", shape=dim)
+        pm.Potential("y", log_density(pt, partial(pm.logcdf, pm.Normal.dist()), z))
+    return max(nutpie_rates(model, {"z": np.zeros(dim)}, draws, tune, adaptations).values())
 
 
-def with_numpyro(case, draws, tune):
+def with_numpyro(log_density, dim, draws, tune):
     import jax
 
     def potential(sites):
-        return -case.log_posterior(jax.numpy, jax.scipy.special.log_ndtr, sites["theta"])
+        return -log_density(jax.numpy, jax.scipy.special.log_ndtr, sites["z"])
 
-    return numpyro_rate(potential, {"theta": case.truth}, draws, tune, len(case.truth) < 20)
+    return numpyro_rate(potential, {"z": np.zeros(dim)}, draws, tune, dense=dim < 20)
 
 
-def with_emcee(case, post):
-    """From our own draws, so that it needs no burn-in."""
-    start = np.column_stack([draws.numpy()[::97][:256] for draws in post.samples.values()])
-    if case.noise == "outliers":
-        start[:, -3], start[:, -1] = special.logit(start[:, -3]), np.log(start[:, -1])
-    seconds, ess = emcee_run(partial(case.log_posterior, np, special.log_ndtr), start, 600, 0)
+def with_emcee(case, start):
+    seconds, ess = emcee_run(partial(case.log_posterior, np, special.log_ndtr), start, 400, 0)
     return ess / seconds
 
 
@@ -82,16 +86,22 @@ def ours(case):
 
 def posterior(case):
     seconds, post = ours(case)
-    size = case.points * case.parameters
-    draws = int(min(max(PEER_BUDGET / size, 60 if case.points > 10**5 else 500), 20_000))
-    tune = min(draws, 300)
-    # The peers are not charged for their warm-up.
-    kindness = 1 + tune / draws
-    rates = {"nutpie": with_nutpie(case, draws, tune) * kindness}
-    if case.points <= 10**5:
-        rates["NumPyro"] = with_numpyro(case, draws, tune) * kindness
-    if size <= 3000:
-        rates["emcee"] = with_emcee(case, post)
+    found, size = peer_draws(case, post), case.points * case.parameters
+    centre, width = found.mean(0), found.std(0)
+
+    def log_density(xp, log_ndtr, z):
+        """The peers are told where the posterior is, and how wide."""
+        return case.log_posterior(xp, log_ndtr, centre + width * z)
+
+    huge = case.points > 10**5
+    draws = int(np.clip(PEER_BUDGET / size, 30 if huge else 500, 20_000))
+    run = (log_density, len(centre), draws, tune := min(draws, 300))
+    kindness = 1 + tune / draws  # They are not charged for their warm-up.
+    rates = {"nutpie": with_nutpie(*run, ["diagonal"] + ["low rank"] * (not huge)) * kindness}
+    if size <= 10**4:
+        rates["NumPyro"] = with_numpyro(*run) * kindness
+    if size <= 1000:
+        rates["emcee"] = with_emcee(case, found[::7][:256])
     rate = float(post.ess) / seconds
     ratios = [f"{rate / rates[peer]:.1f} x {peer}" for peer in sorted(rates, key=rates.get)[::-1]]
     report(f"fit, {case}", f"{seconds:.3f} s", f"ESS {float(post.ess):,.0f}; " + "; ".join(ratios))

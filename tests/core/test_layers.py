@@ -52,6 +52,9 @@ def test_a_fit_imports_no_heavy_library():
     code = (
         "import sys, steadfit as sf\n"
         "print(sf.fit(sf.models.line, sf.datasets.hogg2010(), outliers=True))\n"
+        "x = [k / 7 for k in range(900)]\n"
+        "data = sf.Data(x, [0, 1, 2] * 300, 1, upper=[True, False, False] * 300)\n"
+        "print(sf.fit(sf.models.line, data).diagnostics['emulator_error'])\n"
         "print({'astropy', 'pandas', 'scipy', 'matplotlib', 'sympy', 'arviz'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code]).splitlines()[-1] == b"set()"

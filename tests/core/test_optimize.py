@@ -211,7 +211,7 @@ def test_a_start_on_the_weaker_of_two_lines_does_not_settle_it(points, heights, 
 
 @pytest.mark.parametrize("error", [0.5, None])
 def test_a_sound_fit_from_one_start_equals_curve_fit(error, monkeypatch):
-    monkeypatch.delattr("steadfit.estimation.search.challenge")
+    monkeypatch.delattr("steadfit.estimation.restarts.challenge")
     x = np.linspace(0, 4, 5000)
     y = 8 * np.exp(-0.7 * x) + 0.5 * np.random.default_rng(0).normal(size=len(x))
     best = sf.optimize(lambda x, a, rate: a * torch.exp(-rate * x), sf.Data(x, y, error))

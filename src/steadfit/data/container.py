@@ -184,7 +184,8 @@ class Data:
                     "cov cannot be combined with limits: correlated limits have no product form."
                 )
             cov = error_in_unit(cov, "cov", unit, "y", self.device, power=2)
-            check_covariance(cov, self.valid, places)
+            # Factoring it is most of a fit's work, so the check's factor is kept.
+            vars(self).update(_cov_root=check_covariance(cov, self.valid, places))
         vars(self).update(cov=cov)
 
     @property
@@ -201,6 +202,11 @@ class Data:
     def x_has_columns(self) -> bool:
         """Whether the last axis of x runs over predictors."""
         return self.x.ndim > 1 + self.x_per_object
+
+    @property
+    def known_cov_root(self) -> Tensor | None:
+        """The Cholesky factor of `cov` from its check; None once the data are indexed or moved."""
+        return vars(self).get("_cov_root")
 
     @property
     def has_limits(self) -> bool:

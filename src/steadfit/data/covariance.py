@@ -14,8 +14,11 @@ TILE = 128
 """A square of this side is transposed within the cache, far faster than a whole matrix."""
 
 
-def check_covariance(cov: Tensor, valid: Tensor, places: Places) -> None:
-    """Make `cov` exactly symmetric, in place. A missing variance clears `valid` on its row."""
+def check_covariance(cov: Tensor, valid: Tensor, places: Places) -> Tensor:
+    """Make `cov` exactly symmetric, in place. A missing variance clears `valid` on its row.
+
+    Returns its Cholesky factor, in which the points that are not in use stand apart.
+    """
     points = valid.shape[-1]
     if cov.shape not in ((points, points), (*valid.shape, points)):
         raise InputError(
@@ -32,7 +35,7 @@ def check_covariance(cov: Tensor, valid: Tensor, places: Places) -> None:
     if not in_use.sum().isfinite():
         _refuse_entry(~in_use.isfinite(), "is missing, though both of its points are in use.")
     _symmetrise(cov, in_use)
-    _require_positive_definite(in_use)
+    return _require_positive_definite(in_use)
 
 
 def _refuse_entry(bad: Tensor, reason: str) -> None:
@@ -61,8 +64,8 @@ def _asymmetric(cov: Tensor, sigma: Tensor, rows: slice, columns: slice) -> Tens
     return gap > SYMMETRY_TOLERANCE * sigma[..., rows, None] * sigma[..., None, columns]
 
 
-def _require_positive_definite(cov: Tensor) -> None:
-    factor, failed_at = torch.linalg.cholesky_ex(cov.mT, upper=True)  # the fastest of four ways
+def _require_positive_definite(cov: Tensor) -> Tensor:
+    factor, failed_at = cholesky(cov)
     points = cov.shape[-1]
     pivots = factor.diagonal(dim1=-2, dim2=-1).square() / cov.diagonal(dim1=-2, dim2=-1)
     # Rounding can leave a singular matrix with a tiny positive pivot.
@@ -76,3 +79,10 @@ def _require_positive_definite(cov: Tensor) -> None:
             "before it, or is more than fully correlated with them. If this is a systematic "
             "covariance, add the squared errors to its diagonal."
         )
+    return factor
+
+
+def cholesky(cov: Tensor) -> tuple[Tensor, Tensor]:
+    """The lower factor of a symmetric matrix, and the row at which it failed, or 0."""
+    upper, failed_at = torch.linalg.cholesky_ex(cov.mT, upper=True)  # the fastest of four ways
+    return upper.mT, failed_at

@@ -22,13 +22,14 @@ from steadfit.engines.tempering import Population
 from steadfit.problem.target import Target
 
 DEGREES = (2, 3, 4, 5, 6)
-MAX_TERMS = 500
+MAX_TERMS, CHEAP_TERMS = 900, 300
+"""Up to the second, a degree is tried even if it promises little."""
 LEAST_COST = 600.0
 """A cheaper likelihood costs little more than the proposal does."""
 SPARE_DRAWS = 56
 """Beyond two for each coefficient, so that the error is well measured even if there are few."""
-ERROR_SHARE = 0.3
-"""The most that δ² may be, in units of the Monte Carlo variance of the draws."""
+AMPLE = 3
+"""No higher degree is tried once the emulator is worth this many times the draws."""
 WIDENING = 1.25
 TAIL_SHARE = 0.15
 REACH = 4.0
@@ -71,12 +72,14 @@ class Emulator(Target):
         log_shares = pool.log_weights[0].log_softmax(0)
         root = (log_shares / 2).exp() * (excess == 1)
         design = (features[self.left] * features[self.right] * root).T
-        basis, triangle = torch.linalg.qr(design)
-        projected = basis.T @ ((exact - self.top) * root)
-        coefficients = torch.linalg.solve_triangular(triangle, projected[:, None], upper=True)
+        # Whitened, the terms are near enough to orthogonal for the normal equations.
+        factor = torch.linalg.cholesky_ex(design.T @ design).L
+        basis = torch.linalg.solve_triangular(factor, design.T, upper=False)
+        projected = basis @ ((exact - self.top) * root)
+        coefficients = torch.linalg.solve_triangular(factor.T, projected[:, None], upper=True)
         self.matrix = torch.zeros(self.size, self.size)
         self.matrix[self.left, self.right] = coefficients[:, 0]
-        errors = (self.likelihood(pool.u)[0] - exact) / (1 - basis.square().sum(1)).clamp(min=1e-9)
+        errors = (self.likelihood(pool.u)[0] - exact) / (1 - basis.square().sum(0)).clamp(min=1e-9)
         # A draw counts with the larger of its two weights, so that a false mode shows too.
         shares = (log_shares + errors.clamp(min=0)).exp()
         return float((shares * errors.clamp(-1, 1).square()).sum().sqrt().nan_to_num(math.inf))
@@ -85,7 +88,9 @@ class Emulator(Target):
         features, excess = self._features(u)
         rise = ((self.matrix @ features) * features).sum(0)
         # Out of reach, where a polynomial could turn upwards, it goes on as a parabola.
-        return (self.top + rise - rise.abs() * (excess.square() - 1)).unsqueeze(0)
+        # The second derivative of `abs` would make torch import its compiler.
+        fall = torch.where(rise < 0, -rise, rise) * (excess.square() - 1)
+        return (self.top + rise - fall).unsqueeze(0)
 
     def reported(self, u: Tensor) -> Tensor:
         return self.target.reported(u)
@@ -99,8 +104,8 @@ class Emulator(Target):
 
     @property
     def draws_worth(self) -> float:
-        """The most draws beside whose Monte Carlo error its own is small."""
-        return ERROR_SHARE / max(self.error * self.error, 1e-300)
+        """The number of draws whose Monte Carlo error equals its own."""
+        return 1 / max(self.error * self.error, 1e-300)
 
 
 def _monomials(dim: int, degree: int) -> list[tuple[int, ...]]:
@@ -109,7 +114,7 @@ def _monomials(dim: int, degree: int) -> list[tuple[int, ...]]:
 
 
 def emulator(target: Target, population: Population, least: int, most: int) -> Emulator | None:
-    """An emulator worth `most` draws or, failing that, `least`, for far less than they cost."""
+    """An emulator worth `most` draws or, failing that, `least`, for less than those cost."""
     if target.cost < LEAST_COST:
         return None
     mixture = population.mixture
@@ -117,16 +122,20 @@ def emulator(target: Target, population: Population, least: int, most: int) -> E
     parts = [mixture.widened(WIDENING), tails_for(target, population)]
     proposal = Mixture.blend(parts, [1 - TAIL_SHARE, TAIL_SHARE])
     pools: list[Pool] = []
-    best = None
+    best, errors = None, [1.0]
     for degree in DEGREES:
         terms = math.comb(target.dim + degree, degree)
         count = 2 * terms + SPARE_DRAWS
-        if terms > MAX_TERMS or count > least / 2:
+        # Each degree tends to shrink the error by the same factor as the last.
+        hoped = errors[-1] * errors[-1] / errors[-2] / 2 if errors[1:] else 0.0
+        futile = terms > CHEAP_TERMS and hoped * hoped * least > 1
+        if terms > MAX_TERMS or count > least or futile:
             break
         pools.append(draw(target, proposal, count - sum(pool.size for pool in pools)))
         candidate = Emulator(target, gaussian, degree, joined(pools))
+        errors.append(candidate.error)
         best = candidate if best is None or candidate.error < best.error else best
-        if best.draws_worth >= most:
+        if best.draws_worth >= AMPLE * most:
             break
     return best if best is not None and best.draws_worth >= least else None
 

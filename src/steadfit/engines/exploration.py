@@ -117,6 +117,10 @@ def from_prior(target: Target, count: int) -> Population:
 def _by_tempering(target: Target, count: int, shortcuts: bool) -> Population:
     """Temper from the prior, through growing subsets of the data if there are many points."""
     rungs = [*(target.ladder() if target.objects == 1 else ()), target]
+    if shortcuts and len(rungs) == 1 and (sketch := target.sketch()) is not None:
+        population = temper(from_prior_to(sketch), from_prior(sketch, count))
+        if _constrained(population):
+            return temper(Path(target, sketch), population)
     population = temper(from_prior_to(rungs[0]), from_prior(rungs[0], count))
     for level, rung in enumerate(rungs[1:], 1):
         if shortcuts and target.differentiable and _settled(rungs[level - 1], population):
@@ -139,14 +143,19 @@ def _up_the_ladder(rungs: Sequence[Target], start: Tensor, iterations: int) -> O
     return optimum
 
 
+def _constrained(population: Population) -> bool:
+    """Whether a tempered population is much narrower than the prior in every direction."""
+    prior, present = population.history[0].roots, Mixture.matching(population.u).roots
+    shrinkage = torch.linalg.solve_triangular(prior, present, upper=False)
+    return float(torch.linalg.matrix_norm(shrinkage, 2)) <= SETTLED_WIDTH
+
+
 def _settled(target: Target, population: Population) -> bool:
     """Whether the data so far give one nearly Gaussian mode, and constrain every direction."""
-    gaussian = Mixture.matching(population.u)
-    prior = population.history[0].roots
-    shrinkage = torch.linalg.solve_triangular(prior, gaussian.roots, upper=False)
-    if float(torch.linalg.matrix_norm(shrinkage, 2)) > SETTLED_WIDTH:
+    if not _constrained(population):
         return False
-    return _weighted_from(target, gaussian, min(_check_count(target), 512))[1] > SETTLED_SHARE
+    count = min(_check_count(target), 512)
+    return _weighted_from(target, Mixture.matching(population.u), count)[1] > SETTLED_SHARE
 
 
 def _check_count(target: Target) -> int:
@@ -200,7 +209,7 @@ def _starts(target: Target) -> Tensor:
     first = (*target.ladder(), target)[0]
     draws = target.priors.sample(1, 32 * LAPLACE_STARTS)
     # A bridge brings all starts to the same place, so then few are needed.
-    count = LAPLACE_STARTS if first.annealed(None) is None else 2
+    count = LAPLACE_STARTS if first.annealed(None) is None else 1 + (first.cost < COSTLY)
     best = draws[0][:, first.likelihood(draws)[0].topk(count - 1).indices]
     return led_in(first, torch.cat([draws.median(2).values, best.T]), jacobian=True)
 

@@ -47,46 +47,47 @@ def maximize(
     derivatives: Derivatives | None = None,
     tolerance: float = 1e-10,
     iterations: int = 200,
+    value: Tensor | None = None,
 ) -> Optimum:
     """Climb from `start` (objects, dim). A target of one object takes any number of starts.
 
     The climb ends when the squared distance to the top, in standard errors, is below `tolerance`.
     Without `jacobian`, the density is that of the parameters' values, as for a MAP.
+    `value` is the density at the start, for a caller that knows it.
     """
     derivatives = derivatives or newton(jacobian, rough=tolerance >= ROUGH_TOLERANCE)
     count, dim = start.shape
     best = Optimum(
         start.clone(),
-        torch.empty(count),
+        torch.empty(count) if value is None else value.clone(),
         torch.full((count, dim, dim), torch.nan),
         torch.zeros(count, dtype=torch.bool),
     )
-    active = torch.ones(count, dtype=torch.bool)
-    lingered = torch.zeros(count, dtype=torch.long)
-    for iteration in range(iterations):
+    if value is None:
+        for block, some in target.blocks(torch.arange(count)):
+            best.value[block] = some.log_density(start[block, :, None], jacobian)[:, 0]
+    active, lingered = torch.arange(count), torch.zeros(count, dtype=torch.long)
+    for _ in range(iterations):
+        unfinished = []
         # Regrouped each time, so that a catalogue's few slow objects share their iterations.
-        for block, some in target.blocks(active.nonzero().squeeze(1)):
-            u = best.u[block]
-            value = (
-                best.value[block] if iteration else some.log_density(u[..., None], jacobian)[:, 0]
-            )
+        for block, some in target.blocks(active):
+            u, before = best.u[block], best.value[block]
             slope, bend = derivatives(some, u)
             u, reached, decrement, stalled = _advance(
-                some, u, value, slope, bend, jacobian, tolerance
+                some, u, before, slope, bend, jacobian, tolerance
             )
-            usable = (reached > IMPOSSIBLE / 2) & (slope.sum(1) + bend.sum((1, 2))).isfinite()
+            near = decrement < STALLED_DECREMENT
             if target.objects > 1:
-                lingered[block] += (reached - value < STALLED_DECREMENT / 10) & (
-                    decrement < STALLED_DECREMENT
-                )
+                lingered[block] += near & (reached - before < STALLED_DECREMENT / 10)
                 stalled |= lingered[block] > PATIENCE
-            close = (decrement < tolerance) | (stalled & (decrement < STALLED_DECREMENT))
+            usable = (reached > IMPOSSIBLE / 2) & (slope.sum(1) + bend.sum((1, 2))).isfinite()
+            close = (decrement < tolerance) | (stalled & near)
             best.u[block], best.value[block], best.curvature[block] = u, reached, bend
-            best.converged[block], active[block] = usable & close, usable & ~(close | stalled)
-        remaining = int(active.sum())
-        if not remaining:
+            best.converged[block] = usable & close
+            unfinished.append(block[usable & ~(close | stalled)])
+        if not unfinished or not len(active := torch.cat(unfinished)):
             break
-        progress("optimising", 1 - remaining / count)
+        progress("optimising", 1 - len(active) / count)
     return best
 
 

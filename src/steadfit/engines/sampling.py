@@ -14,8 +14,10 @@ from steadfit.errors import ConvergenceError
 from steadfit.problem.target import COSTLY, Target
 
 FEWEST_DRAWS, MOST_DRAWS = 2000, 100_000
-DRAW_BUDGET = 5e7
-"""Draws times the cost of each: about a tenth of a second."""
+DRAWS_EACH = 50
+"""For each parameter, so that the covariance of many is still well measured."""
+DRAW_BUDGET = 1e8
+"""Draws times the cost of each: about a quarter of a second."""
 MOST_NUMBERS = 1.5e6
 FALLBACK_DRAWS = 12_000
 """A posterior that defeats reweighting is costly for HMC too."""
@@ -28,8 +30,9 @@ _ADVICE = (
 
 def default_draws(target: Target, work: float = 0.0) -> int:
     """As many draws as take about as long as finding the posterior did, within sensible bounds."""
-    draws = min(max(DRAW_BUDGET, work / 2) / target.cost, MOST_NUMBERS / target.dim)
-    return int(min(max(round(draws, -3), FEWEST_DRAWS), MOST_DRAWS))
+    draws = min(max(DRAW_BUDGET, work) / target.cost, MOST_NUMBERS / target.dim)
+    fewest = max(FEWEST_DRAWS, DRAWS_EACH * target.dim)
+    return int(min(round(max(draws, fewest), -3), MOST_DRAWS))
 
 
 def sample(
@@ -66,10 +69,11 @@ def sample(
 
 def _reweighted(target: Target, population: Population, draws: int | None) -> Draws:
     """On an emulator of the likelihood where one holds, and else on the likelihood itself."""
-    least, most = draws or default_draws(target), draws or MOST_DRAWS
-    if (stand_in := emulator(target, population, least, most)) is not None:
+    # An emulator worth a third of the usual draws is still the quicker way to them.
+    least = draws or max(default_draws(target) // 3, FEWEST_DRAWS)
+    if (stand_in := emulator(target, population, least, draws or MOST_DRAWS)) is not None:
         affordable = min(default_draws(stand_in), round(stand_in.draws_worth, -3))
-        result = emulated_sample(stand_in, population, draws or int(max(affordable, least)))
+        result = emulated_sample(stand_in, population, draws or int(affordable))
         if result is not None:
             return result
     return importance_sample(target, population, draws or default_draws(target, population.work))

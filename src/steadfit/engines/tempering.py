@@ -25,6 +25,8 @@ STEP_TRIALS = 3
 STALE_SHARE = 0.4
 """Moves go on until no more than this fraction has stayed where it was."""
 POOR_ACCEPTANCE = 0.25
+STAGE_WORK = 4
+"""A stage takes about as long as this many passes over the population."""
 MAX_STAGES = 400
 MAX_ROUNDS = 5
 MAX_COMPONENTS = 16
@@ -165,7 +167,7 @@ def temper(path: Path, population: Population) -> Population:
         state.history.append(Mixture.matching(particles.u))
         state.mixture = state.mixture.refitted(particles.u, weights.normalised(log_weights))
         particles = _move(path, particles.take(weights.resample(log_weights, count)), beta, state)
-        state.work += 2 * count * path.end.cost
+        state.work += STAGE_WORK * count * path.end.cost
         lowest = float(beta.min())
         if lowest >= 1:
             state.u = particles.u

@@ -7,34 +7,26 @@ import torch
 from torch import Tensor
 
 from steadfit.engines.curvature import inverse_root
-from steadfit.engines.modes import partly_kept
 from steadfit.engines.optimizer import Optimum, led_in, maximize
 from steadfit.errors import InputError
 from steadfit.estimation.challenge import challenge
+from steadfit.estimation.restarts import CLIMBS, try_other_starts_where_needed
 from steadfit.estimation.starts import CANDIDATES, Starts
 from steadfit.estimation.verdict import decisive
 from steadfit.problem import consensus
 from steadfit.problem.coordinates import standard_normal
-from steadfit.problem.curves import FunctionCurve, LinearCurve
+from steadfit.problem.curves import LinearCurve
 from steadfit.problem.phases import SHRINKAGES
 from steadfit.problem.plain import PlainProblem, plain
 from steadfit.problem.priors import PriorSet
 from steadfit.problem.problem import Problem
 from steadfit.problem.target import IMPOSSIBLE
 
-PILOT_OBJECTS = 48
-CLIMBS = 8
-"""This many of the candidate starts, the most promising, are climbed from."""
-SEARCH_BUDGET = 5e8
-"""The candidates in one round of a wide search, times the cost of each."""
-MAX_CANDIDATES = 2**16
-CATALOGUE_SHARE = 0.1
-GAIN = 1.0
-"""A rise in ln L that marks another optimum, rather than a better approach to the same."""
-FIRM_TOLERANCE = 1e-7
-"""So near a firm optimum, the last Newton step leaves an error of about this many σ."""
-ROUNDS = 6
-"""A wide search is repeated while it keeps finding something better, up to this often."""
+FIRM_TOLERANCE = 1e-8
+"""For each point. The last Newton step to a firm optimum then leaves under 1e-5 σ."""
+NEAR = 1e-5
+"""A tolerance from which Newton's method finishes in a step."""
+LONG = 10_000
 
 
 class Found(NamedTuple):
@@ -54,20 +46,40 @@ def search(problem: Problem, starts: Starts) -> Found:
     setup = starts.setup
     priors = PriorSet({name: setup.flat_priors[name] for name in problem.curve.names})
     simple = plain(problem, priors, lambda: setup.scales.spread)
-    first = _climb(simple, _nearer(simple, starts.first(simple)))
-    whole = _Whole(problem, starts, simple, first)
-    if isinstance(simple.curve, LinearCurve):
-        return _challenged(whole)
+    start = _nearer(simple, starts.first(simple))
+    if not isinstance(simple.curve, LinearCurve):
+        return _nonlinear(problem, starts, simple, *start)
+    rows = problem.rows
+    if not problem.noise.names and rows.x is None and rows.minus is None and all(priors.affine):
+        # The plain problem is then the whole one, and its curvature the exact one.
+        optimum = _climb(simple, *start, _tolerance(problem))
+        return Found(optimum, optimum.curvature)
+    return _challenged(_Whole(problem, starts, simple, _climb(simple, *start)))
+
+
+def _nonlinear(
+    problem: Problem, starts: Starts, simple: PlainProblem, start: Tensor, value: Tensor | None
+) -> Found:
+    # On long data, a step that gains this little is followed by one that gains almost nothing.
+    hasty = simple.objects == 1 and simple.points >= LONG
+    first = _climb(simple, start, value, simple.points / LONG if hasty else NEAR)
     if not problem.noise.outliers and decisive(simple, first):
         firm = set(problem.noise.names) <= {"scatter"}
-        return Found(whole.climb(FIRM_TOLERANCE if firm else None), first.curvature, firm)
-    _try_other_starts_where_needed(simple, first, starts)
+        tolerance = min(FIRM_TOLERANCE * problem.points, 1e-3) if firm else None
+        return Found(_Whole(problem, starts, simple, first).climb(tolerance), first.curvature, firm)
+    if hasty:
+        first = _climb(simple, first.u, first.value)
+    try_other_starts_where_needed(simple, first, starts)
     if simple.objects == 1 and first.value < IMPOSSIBLE / 2:
         raise InputError(
             "The model returns NaN or inf at some point for every start that was tried. Pass "
             "start={...}, and check for a logarithm, root or power of a negative number."
         )
-    return _challenged(whole)
+    return _challenged(_Whole(problem, starts, simple, first))
+
+
+def _tolerance(problem: Problem) -> float:
+    return 1e-14 if problem.objects == 1 else 1e-10
 
 
 class _Whole(NamedTuple):
@@ -90,8 +102,7 @@ class _Whole(NamedTuple):
         if problem.noise.outliers and not problem.noise.scatter:
             # Outliers can drag the plain fit many error bars from every point, where all is flat.
             start = led_in(problem, start, False, torch.arange(problem.dim) >= problem.curve_dim)
-        tolerance = tolerance or (1e-14 if problem.objects == 1 else 1e-10)
-        return maximize(problem, start, tolerance=tolerance)
+        return maximize(problem, start, tolerance=tolerance or _tolerance(problem))
 
 
 def _challenged(whole: _Whole) -> Found:
@@ -106,7 +117,8 @@ def _challenged(whole: _Whole) -> Found:
                 torch.cat([some.contested(optimum.u[at, :, None]) for at, some in blocks])
             ]
         groups = SHRINKAGES * problem.has_rivals + consensus.applies(problem)
-        challenge(problem, optimum, objects, partial(_rivals, optimum), None, groups)
+        if groups:
+            challenge(problem, optimum, objects, partial(_rivals, optimum), None, groups)
     return Found(optimum, whole.first.curvature)
 
 
@@ -117,74 +129,28 @@ def _rivals(optimum: Optimum, some: Problem, block: Tensor) -> Tensor:
     return some.rivals(optimum.u[block, :, None] + steps).flatten(2)
 
 
-def _climb(simple: PlainProblem, start: Tensor) -> Optimum:
-    """Near enough to the top for Newton's method to finish in a step."""
-    iterations = 1000 if simple.objects == 1 else 60
+def _climb(
+    simple: PlainProblem, start: Tensor, value: Tensor | None, tolerance: float = NEAR
+) -> Optimum:
     return maximize(
-        simple, start, derivatives=PlainProblem.gauss_newton, tolerance=1e-5, iterations=iterations
+        simple,
+        start,
+        derivatives=PlainProblem.gauss_newton,
+        tolerance=tolerance,
+        iterations=1000 if simple.objects == 1 else 60,
+        value=value,
     )
 
 
-def _try_other_starts_where_needed(simple: PlainProblem, optimum: Optimum, starts: Starts) -> None:
-    """On a sample of a catalogue first; then on all if that helped, or else on the poor fits."""
-    order = torch.randperm(simple.objects)
-    pilot, rest = order[:PILOT_OBJECTS], order[PILOT_OBJECTS:].sort().values
-    fooled = _try_other_starts(simple, optimum, pilot, starts)
-    if len(rest) and not fooled:
-        rest = rest[~optimum.converged[rest] | _misfit(simple, optimum, rest)]
-    if len(rest):
-        _try_other_starts(simple, optimum, rest, starts)
-
-
-def _try_other_starts(
-    simple: PlainProblem, optimum: Optimum, objects: Tensor, starts: Starts
-) -> bool:
-    """A few starts for every object, then very many for those on whose best they do not agree.
-
-    Returns whether some fit that had looked sound was bettered.
-    """
-    before = optimum.take(objects)
-    looked_sound = before.converged & ~_misfit(simple, optimum, objects)
-    agreeing = challenge(simple, optimum, objects, starts.cloud, PlainProblem.gauss_newton, CLIMBS)
-    if isinstance(simple.curve, FunctionCurve):
-        misfit = _misfit(simple, optimum, objects)
-        # Starts never agree on a flat optimum. It needs no search if it fits, as limits alone do.
-        flat = inverse_root(optimum.curvature[objects])[1].any(1) | ~optimum.converged[objects]
-        unjudged = misfit | (simple.rows.variance is None)
-        doubtful = torch.where(flat, unjudged, agreeing < torch.where(misfit, 5, 3))
-        if _search_widely(simple, optimum, objects[doubtful], starts):
-            # One object's hidden optimum suggests that the others' starts agreed only by chance.
-            _search_widely(simple, optimum, objects[~doubtful], starts)
-    return bool((looked_sound & (optimum.value[objects] > before.value + GAIN)).any())
-
-
-def _search_widely(simple: PlainProblem, optimum: Optimum, objects: Tensor, starts: Starts) -> bool:
-    """Screen many candidates, again while that finds something better. Returns whether it did."""
-    share = 1 if simple.objects == 1 else CATALOGUE_SHARE
-    count = int(max(share * min(SEARCH_BUDGET / simple.cost, MAX_CANDIDATES), CANDIDATES))
-    count -= count % (2 * CLIMBS)
-
-    def varied(some: Problem, block: Tensor) -> Tensor:
-        return partly_kept(optimum.u[block, :, None], starts.cloud(some, block, count))
-
-    for attempt in range(ROUNDS):
-        before = optimum.value[objects]
-        challenge(simple, optimum, objects, varied, PlainProblem.gauss_newton, 2 * CLIMBS, count)
-        objects = objects[optimum.value[objects] > before + GAIN]
-        if not len(objects):
-            return attempt > 0
-    return True
-
-
-def _nearer(simple: PlainProblem, start: Tensor) -> Tensor:
-    """A start improved on subsets of long data, where the first wild steps are cheap."""
+def _nearer(simple: PlainProblem, start: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A start improved on subsets of long data, where wild steps are cheap, and its density."""
     if simple.objects > 1 or simple.points < 8 * simple.first_rung:
-        return start
+        return start, None
     counts = [4 * simple.first_rung, simple.points // 32]
     rough = start
     for count in counts if counts[1] > 8 * counts[0] else counts[:1]:
         if (subset := simple.thinned(count)) is simple:
-            return start
+            return start, None
         found = maximize(
             subset, rough, derivatives=PlainProblem.gauss_newton, tolerance=1.0, iterations=50
         )
@@ -194,13 +160,5 @@ def _nearer(simple: PlainProblem, start: Tensor) -> Tensor:
         seen = ((found.u - start).abs() > 5 * errors) | (found.u.abs() > 5 * errors).all()
         rough = torch.where(seen & ~null, found.u, start)
     options = torch.stack([start, rough], 2)
-    return options[..., int(simple.log_density(options, jacobian=False).argmax())]
-
-
-def _misfit(simple: PlainProblem, optimum: Optimum, objects: Tensor) -> Tensor:
-    """The objects whose fit is too poor for their error bars or, without any, for the rest's."""
-    if simple.rows.variance is None:
-        each = optimum.value / simple.rows.count
-        return each[objects] < each.median() - 1
-    blocks = simple.blocks(objects)
-    return torch.cat([some.poor_fit(optimum.u[block, :, None]) for block, some in blocks])
+    value, choice = simple.log_density(options, jacobian=False).max(1)
+    return options[..., int(choice)], value

@@ -46,7 +46,7 @@ def _leaves_only_noise(problem: PlainProblem, u: Tensor) -> bool:
     if order is None or (rows.variance is None and problem.points < FEWEST_POINTS):
         return False
     score, weight = problem.scores_at(u)
-    chi2, dof = float((score.square() / weight).nansum()), float(rows.count) - problem.dim
+    chi2, dof = float(score @ (score / weight).nan_to_num_()), float(rows.count) - problem.dim
     limits = 0 if rows.sign is None else int(rows.sign.count_nonzero())
     allowed = SIGMAS * math.sqrt(2 * max(dof, 1))
     # Too low a χ² is no better than too high: error bars that are too large can hide any signal.
@@ -68,10 +68,8 @@ def _order(x: Tensor) -> Tensor | slice | None:
 def _featureless(score: Tensor, weight: Tensor) -> bool:
     """Whether no run of 2, 4, 8, ... points departs from the curve by more than noise would."""
     limit = (math.sqrt(2 * math.log(2 * len(score))) + SCAN_MARGIN) ** 2
-    sums = torch.stack([score, weight])
-    runs = [sums[:, :1]]
-    while (count := sums.shape[1] // 2) > 0:
-        sums = sums[:, : 2 * count : 2] + sums[:, 1 : 2 * count : 2]
-        runs.append(sums)
-    score, weight = torch.cat(runs, 1)
-    return bool((score.square() - limit * weight).max() <= 0)
+    while (end := len(score) // 2 * 2) > 0:
+        score, weight = (values[:end:2] + values[1:end:2] for values in (score, weight))
+        if not torch.addcmul(weight, score, score, value=-1 / limit).min() >= 0:
+            return False
+    return True

@@ -2,7 +2,7 @@
 
 A clump of outliers at one end of x tilts a plain fit, and no gradual rejection leads back from
 there. Fits to a few points each, refitted to the half of all points nearest them, do not feel it
-(least trimmed squares; Rousseeuw & Van Driessen 2006).
+(least trimmed squares).
 """
 
 from typing import TYPE_CHECKING

@@ -105,11 +105,7 @@ class LinearCurve(Curve):
     def centred(cls, model: models.LinearModel, x: Tensor, used: Tensor | None) -> Self:
         """The curve whose `theta` multiplies the basis in x, scaled to the `used` points' range."""
         columns = _columns(model, x)
-        low = high = columns
-        if used is not None:
-            low = torch.where(used.permute(1, 2, 0), columns, math.inf)
-            high = torch.where(used.permute(1, 2, 0), columns, -math.inf)
-        low, high = low.amin(-1, keepdim=True), high.amax(-1, keepdim=True)
+        low, high = _ranges(columns, used)
         centre = ((low + high) / 2).nan_to_num()
         scale = torch.where(high > low, (high - low) / 2, 1.0)
         names = model.names(columns.shape[1])
@@ -182,6 +178,19 @@ def _columns(model: models.LinearModel, x: Tensor) -> Tensor:
     if model.degree is not None and x.shape[2] != 1:
         raise InputError(f"{model} takes one column of x, not {x.shape[2]}. Use sf.models.linear.")
     return x.mT
+
+
+def _ranges(columns: Tensor, used: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The least and greatest of each column over the `used` points, (objects or 1, columns, 1)."""
+    if used is not None:
+        used = used.permute(1, 2, 0)
+        low, high = (torch.where(used, columns, fill) for fill in (math.inf, -math.inf))
+        return low.amin(-1, keepdim=True), high.amax(-1, keepdim=True)
+    # Torch reduces contiguous runs ten times faster than strided ones.
+    step = max(2 * CACHE_ELEMENTS // columns[..., 0].numel(), 256)
+    runs = (run.contiguous() for run in columns.split(step, -1))
+    ends = torch.stack([end for run in runs for end in (run.amin(-1), run.amax(-1))], -1)
+    return ends.amin(-1, keepdim=True), ends.amax(-1, keepdim=True)
 
 
 def _expansion(model: models.LinearModel, centre: Tensor, scale: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from steadfit import likelihoods
 from steadfit.data import Data, anywhere
+from steadfit.data.covariance import cholesky
 from steadfit.problem.objects import pick
 
 
@@ -213,7 +214,14 @@ def observe(
             rows.xy_covariance = laid_out(data.rho) * xerr * narrower.sqrt()
     if data.cov is not None:
         cov = data.cov.reshape(-1, *data.cov.shape[-2:])
-        _decorrelate(rows, cov if kept is None else cov[:, kept][:, :, kept], valid, diagonalise)
+        root = data.known_cov_root if kept is None else None
+        if kept is not None:
+            cov = cov[:, kept][:, :, kept]
+        present = None if complete else valid.unsqueeze(-1) & valid.unsqueeze(-2)
+        if diagonalise:
+            _diagonalise(rows, cov, present)
+        else:
+            _whiten(rows, _root(cov, present) if root is None else root.reshape(cov.shape))
     return rows, x, kept
 
 
@@ -223,25 +231,25 @@ def _filled(x: Tensor, valid: Tensor) -> Tensor:
     return torch.where(valid if x.ndim == 2 else valid.unsqueeze(-1), x, first)
 
 
-def _decorrelate(rows: Observations, cov: Tensor, valid: Tensor, diagonalise: bool) -> None:
+def _diagonalise(rows: Observations, cov: Tensor, present: Tensor | None) -> None:
     """Set the rotation that makes the errors independent. Missing points stay apart in it."""
-    identity = torch.eye(cov.shape[-1])
-    present = valid.unsqueeze(-1) & valid.unsqueeze(-2) if rows.weight is not None else None
-    if diagonalise:
-        if present is not None:
-            size = cov.nan_to_num(0.0, 0.0, 0.0).abs().amax((-2, -1), keepdim=True)
-            cov = torch.where(present, cov, -size * identity)
-        variance, vectors = torch.linalg.eigh(cov)
-        rows.rotation = vectors.permute(2, 0, 1)
-        if present is not None:
-            # The missing points have the negative eigenvalues, which come first.
-            rows.weight = valid.double().sort(1).values.T.unsqueeze(-1)
-        rows.variance = variance.abs().T.unsqueeze(-1)
-    else:
-        root = torch.linalg.cholesky(
-            cov if present is None else torch.where(present, cov, identity)
-        )
-        deviation = root.diagonal(dim1=-2, dim2=-1)
-        # A unit diagonal leaves `variance` in the units of y, with the covariance's determinant.
-        rows.variance = deviation.square().T.unsqueeze(-1)
-        rows.mixing = (root / deviation.unsqueeze(1)).transpose(0, 1)
+    if present is not None:
+        size = cov.nan_to_num(0.0, 0.0, 0.0).abs().amax((-2, -1), keepdim=True)
+        cov = torch.where(present, cov, -size * torch.eye(cov.shape[-1]))
+        # The missing points have the negative eigenvalues, which come first.
+        rows.weight = present.diagonal(dim1=1, dim2=2).double().sort(1).values.T.unsqueeze(-1)
+    variance, vectors = torch.linalg.eigh(cov)
+    rows.rotation, rows.variance = vectors.permute(2, 0, 1), variance.abs().T.unsqueeze(-1)
+
+
+def _root(cov: Tensor, present: Tensor | None) -> Tensor:
+    if present is not None:
+        cov = torch.where(present, cov, torch.eye(cov.shape[-1]))
+    return cholesky(cov)[0]
+
+
+def _whiten(rows: Observations, root: Tensor) -> None:
+    """A unit diagonal leaves `variance` in the units of y, with the covariance's determinant."""
+    deviation = root.diagonal(dim1=-2, dim2=-1)
+    rows.variance = deviation.square().T.unsqueeze(-1)
+    rows.mixing = (root / deviation.unsqueeze(1)).transpose(0, 1)

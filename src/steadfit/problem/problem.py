@@ -279,6 +279,13 @@ class Problem(Target):
         """The fewest points that give a fair idea of the fit."""
         return max(256, 20 * self.dim)
 
+    def sketch(self) -> "Problem | None":
+        # Letting outliers in takes a stage for every few dozen points, so fewer save twice over.
+        count = max(128, 16 * self.dim)
+        if not self.noise.outliers or self.objects > 1 or self.points < 3 * count:
+            return None
+        return None if (subset := self.thinned(count)) is self else subset
+
     def ladder(self) -> Sequence["Problem"]:
         count, rungs = self.first_rung, [self]
         if self.points < LADDER_GROWTH * count:

@@ -69,6 +69,10 @@ class Target:
         """Cheaper versions of this target, on growing subsets of the data; it need have none."""
         return ()
 
+    def sketch(self) -> "Target | None":
+        """Without a ladder: a subset worth trying first, though it may turn out too small."""
+        return None
+
     def annealed(self, beta: Tensor | None) -> "Target | None":
         """A better bridge from the prior than L^β, if the target has one, at β (objects, 1).
 

@@ -1,0 +1,85 @@
+"""Other starts for the curve alone: a few, and very many if those disagree."""
+
+import torch
+from torch import Tensor
+
+from steadfit.engines.curvature import inverse_root
+from steadfit.engines.modes import partly_kept
+from steadfit.engines.optimizer import Optimum
+from steadfit.estimation.challenge import challenge
+from steadfit.estimation.starts import CANDIDATES, Starts
+from steadfit.problem.curves import FunctionCurve
+from steadfit.problem.plain import PlainProblem
+from steadfit.problem.problem import Problem
+
+PILOT_OBJECTS = 48
+CLIMBS = 8
+"""This many of the candidate starts, the most promising, are climbed from."""
+SEARCH_BUDGET = 5e8
+"""The candidates in one round of a wide search, times the cost of each."""
+MAX_CANDIDATES = 2**16
+CATALOGUE_SHARE = 0.1
+GAIN = 1.0
+"""A rise in ln L that marks another optimum, rather than a better approach to the same."""
+ROUNDS = 6
+"""A wide search is repeated while it keeps finding something better, up to this often."""
+
+
+def try_other_starts_where_needed(simple: PlainProblem, optimum: Optimum, starts: Starts) -> None:
+    """On a sample of a catalogue first; then on all if that helped, or else on the poor fits."""
+    order = torch.randperm(simple.objects)
+    pilot, rest = order[:PILOT_OBJECTS], order[PILOT_OBJECTS:].sort().values
+    fooled = _try_other_starts(simple, optimum, pilot, starts)
+    if len(rest) and not fooled:
+        rest = rest[~optimum.converged[rest] | _misfit(simple, optimum, rest)]
+    if len(rest):
+        _try_other_starts(simple, optimum, rest, starts)
+
+
+def _try_other_starts(
+    simple: PlainProblem, optimum: Optimum, objects: Tensor, starts: Starts
+) -> bool:
+    """A few starts for every object, then very many for those on whose best they do not agree.
+
+    Returns whether some fit that had looked sound was bettered.
+    """
+    before = optimum.take(objects)
+    looked_sound = before.converged & ~_misfit(simple, optimum, objects)
+    agreeing = challenge(simple, optimum, objects, starts.cloud, PlainProblem.gauss_newton, CLIMBS)
+    if isinstance(simple.curve, FunctionCurve):
+        misfit = _misfit(simple, optimum, objects)
+        # Starts never agree on a flat optimum. It needs no search if it fits, as limits alone do.
+        flat = inverse_root(optimum.curvature[objects])[1].any(1) | ~optimum.converged[objects]
+        unjudged = misfit | (simple.rows.variance is None)
+        doubtful = torch.where(flat, unjudged, agreeing < torch.where(misfit, 5, 3))
+        if _search_widely(simple, optimum, objects[doubtful], starts):
+            # One object's hidden optimum suggests that the others' starts agreed only by chance.
+            _search_widely(simple, optimum, objects[~doubtful], starts)
+    return bool((looked_sound & (optimum.value[objects] > before.value + GAIN)).any())
+
+
+def _search_widely(simple: PlainProblem, optimum: Optimum, objects: Tensor, starts: Starts) -> bool:
+    """Screen many candidates, again while that finds something better. Returns whether it did."""
+    share = 1 if simple.objects == 1 else CATALOGUE_SHARE
+    count = int(max(share * min(SEARCH_BUDGET / simple.cost, MAX_CANDIDATES), CANDIDATES))
+    count -= count % (2 * CLIMBS)
+
+    def varied(some: Problem, block: Tensor) -> Tensor:
+        return partly_kept(optimum.u[block, :, None], starts.cloud(some, block, count))
+
+    for attempt in range(ROUNDS):
+        before = optimum.value[objects]
+        challenge(simple, optimum, objects, varied, PlainProblem.gauss_newton, 2 * CLIMBS, count)
+        objects = objects[optimum.value[objects] > before + GAIN]
+        if not len(objects):
+            return attempt > 0
+    return True
+
+
+def _misfit(simple: PlainProblem, optimum: Optimum, objects: Tensor) -> Tensor:
+    """The objects whose fit is too poor for their error bars or, without any, for the rest's."""
+    if simple.rows.variance is None:
+        each = optimum.value / simple.rows.count
+        return each[objects] < each.median() - 1
+    blocks = simple.blocks(objects)
+    return torch.cat([some.poor_fit(optimum.u[block, :, None]) for block, some in blocks])
