@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from steadfit.engines import weights
+from steadfit.engines.aliasing import aliases
 from steadfit.engines.curvature import inverse_root
 from steadfit.engines.hunting import hunt, rival_modes, with_twins
 from steadfit.engines.mixture import Mixture, root_of
@@ -46,7 +47,7 @@ def explore(target: Target, thorough: bool = False) -> Population:
     if not thorough and target.objects == 1 and target.differentiable:
         population = _by_newton(target)
         if population is not None:
-            return population
+            return including(target, population, aliases(target, population))
     count = particle_count(target) * (4 if thorough else 1)
     population = _by_tempering(target, count, shortcuts=not thorough)
     if target.objects > 1:
@@ -55,7 +56,7 @@ def explore(target: Target, thorough: bool = False) -> Population:
         population = including(target, population, rival_modes(target, population))
     if thorough or doubtful(target, population):
         population = including(target, population, hunt(target, population))
-    return population
+    return including(target, population, aliases(target, population))
 
 
 def doubtful(target: Target, population: Population) -> Tensor:
@@ -117,7 +118,9 @@ def from_prior(target: Target, count: int) -> Population:
 def _by_tempering(target: Target, count: int, shortcuts: bool) -> Population:
     """Temper from the prior, through growing subsets of the data if there are many points."""
     rungs = [*(target.ladder() if target.objects == 1 else ()), target]
-    if shortcuts and len(rungs) == 1 and (sketch := target.sketch()) is not None:
+    # Letting outliers in takes a stage for every few dozen points, so fewer points save twice.
+    slow = len(rungs) == 1 and target.annealed(None) is not None
+    if shortcuts and slow and (sketch := target.sketch()) is not None:
         population = temper(from_prior_to(sketch), from_prior(sketch, count))
         if _constrained(population):
             return temper(Path(target, sketch), population)

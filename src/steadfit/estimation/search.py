@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from steadfit.engines.aliasing import scanned
 from steadfit.engines.curvature import inverse_root
 from steadfit.engines.optimizer import Optimum, led_in, maximize
 from steadfit.errors import InputError
@@ -119,7 +120,26 @@ def _challenged(whole: _Whole) -> Found:
         groups = SHRINKAGES * problem.has_rivals + consensus.applies(problem)
         if groups:
             challenge(problem, optimum, objects, partial(_rivals, optimum), None, groups)
+    if problem.objects == 1 and optimum.converged:
+        _try_aliases(whole, optimum)
     return Found(optimum, whole.first.curvature)
+
+
+def _try_aliases(whole: _Whole, optimum: Optimum) -> None:
+    """Scan each periodic parameter whose range a prior gives."""
+    problem, simple, only = whole.problem, whole.simple, torch.arange(1)
+    rows = [row for row in problem.periodic if problem.priors.free[row] in whole.starts.setup.given]
+    if not rows or simple is None:
+        return
+
+    def draw(count: int) -> Tensor:
+        noise = optimum.u[:, problem.curve_dim :, None].expand(-1, -1, count)
+        return torch.cat([whole.starts.cloud(simple, only, count), noise], 1)
+
+    widths = inverse_root(optimum.curvature)[0][0].norm(dim=1)
+    found = scanned(problem, optimum.u, widths, rows, draw).T.unsqueeze(0)
+    if (count := found.shape[2]) > 1:
+        challenge(problem, optimum, only, lambda some, block: found, None, count, count)
 
 
 def _rivals(optimum: Optimum, some: Problem, block: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from steadfit.engines.curvature import drops, inverse_root
 from steadfit.engines.optimizer import Optimum
-from steadfit.problem.curves import FunctionCurve
 from steadfit.problem.plain import PlainProblem
 
 SIGMAS = 3.0
@@ -28,8 +27,7 @@ SCAN_MARGIN = 1.0
 
 
 def decisive(problem: PlainProblem, optimum: Optimum) -> bool:
-    periodic = isinstance(problem.curve, FunctionCurve) and problem.curve.function.periodic
-    if problem.objects > 1 or periodic or not optimum.converged:
+    if problem.objects > 1 or problem.periodic or not optimum.converged:
         return False
     root, null = inverse_root(optimum.curvature)
     if null.any() or not _leaves_only_noise(problem, optimum.u):

@@ -47,8 +47,8 @@ class ModelFunction:
     differentiable: bool = True
     pointwise: bool = False
     """Whether the value at one x is known to depend on that x alone."""
-    periodic: bool = False
-    """Whether a parameter enters a sine, a remainder or the like, so that it may have aliases."""
+    periodic: frozenset[str] = frozenset()
+    """The parameters that enter a sine, a remainder or the like, and so may have aliases."""
     by_point: bool = False
     """Whether it pays, and is the same, to call it on each x alone with its own parameters."""
     size: int = 1
@@ -194,12 +194,17 @@ class ModelFunction:
             with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
                 with watch:
                     result = self.once(inputs, leaves)
+                if watch.phases:
+                    total = torch.stack([phase.sum().real for phase in watch.phases]).sum()
+                    reached = torch.autograd.grad(total, leaves, None, True, allow_unused=True)
+                    pairs = zip(self.names, reached, strict=True)
+                    self.periodic = frozenset(name for name, slope in pairs if slope is not None)
                 slopes = torch.autograd.grad(result.sum(), leaves, allow_unused=True)
         except (RuntimeError, ArithmeticError, ValueError):
             slopes = (None,) * len(leaves)  # type: ignore[assignment]
         self.size = max(watch.largest // output[0].numel(), 1)
         self.work = max(watch.total / output[0].numel(), 1.0)
-        self.differentiable, self.periodic = not watch.cut, watch.periodic
+        self.differentiable = not watch.cut
         # A parameter with no gradient is harmless if it has no effect, but a step's position has.
         for row, slope in enumerate(slopes):
             if slope is None and self.names[row] not in self.constants:

@@ -92,6 +92,11 @@ class Problem(Target):
         """How many of the unconstrained numbers, which come first, belong to the curve."""
         return bisect_left(self.priors.free_rows, len(self.curve.names))
 
+    @property
+    def periodic(self) -> list[int]:  # type: ignore[override]
+        names = self.curve.function.periodic if isinstance(self.curve, FunctionCurve) else ()
+        return [row for row, name in enumerate(self.priors.free) if name in names]
+
     def split(self, u: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The curve's parameters as one tensor, and those of the noise by name."""
         theta = self.priors.constrain(u)
@@ -280,11 +285,9 @@ class Problem(Target):
         return max(256, 20 * self.dim)
 
     def sketch(self) -> "Problem | None":
-        # Letting outliers in takes a stage for every few dozen points, so fewer save twice over.
         count = max(128, 16 * self.dim)
-        if not self.noise.outliers or self.objects > 1 or self.points < 3 * count:
-            return None
-        return None if (subset := self.thinned(count)) is self else subset
+        subset = self.thinned(count) if self.objects == 1 and self.points >= 3 * count else self
+        return None if subset is self else subset
 
     def ladder(self) -> Sequence["Problem"]:
         count, rungs = self.first_rung, [self]

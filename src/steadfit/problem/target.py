@@ -51,6 +51,8 @@ class Target:
     differentiable: bool = True
     unimodal: bool = False
     """True only if the posterior is known to have one mode, so that no search is needed."""
+    periodic: Sequence[int] = ()
+    """The numbers along which a mode may have aliases."""
     has_rivals: bool = False
     """Whether `rivals` must always be tried, because tempering is known to miss a mode."""
 
@@ -70,7 +72,7 @@ class Target:
         return ()
 
     def sketch(self) -> "Target | None":
-        """Without a ladder: a subset worth trying first, though it may turn out too small."""
+        """A subset below the ladder's first rung: worth trying, though it may be too small."""
         return None
 
     def annealed(self, beta: Tensor | None) -> "Target | None":

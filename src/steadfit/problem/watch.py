@@ -11,7 +11,16 @@ class Watch(TorchFunctionMode):
 
     CUTS = frozenset({"item", "__float__", "tolist", "numpy", "__array__", "detach", "tensor"})
     PERIODIC = frozenset(
-        {"sin", "cos", "tan", "sinc", "special_sinc", "special_bessel_j0", "special_bessel_j1"}
+        {
+            "sin",
+            "cos",
+            "tan",
+            "polar",
+            "sinc",
+            "special_sinc",
+            "special_bessel_j0",
+            "special_bessel_j1",
+        }
         | {"remainder", "fmod", "frac", "floor", "ceil", "round", "trunc", "floor_divide"}
         | {"mod", "rmod", "floordiv", "rfloordiv"}
     )
@@ -19,7 +28,9 @@ class Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.largest = self.total = 0
-        self.cut = self.periodic = False
+        self.cut = False
+        self.phases: list[Tensor] = []
+        """What depends on the parameters, and goes into a periodic function."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
@@ -28,12 +39,11 @@ class Watch(TorchFunctionMode):
         rebuilds = name in ("as_tensor", "asarray") and not isinstance(args[0], Tensor)
         if name in self.CUTS or rebuilds:
             self.cut |= _tracked(args)
-        if name.strip("_") in self.PERIODIC:
-            self.periodic |= _tracked(args)
+        if name.strip("_") in self.PERIODIC or (name == "exp" and args[0].is_complex()):
+            self.phases += [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor):
             self.largest = max(self.largest, result.numel())
-            self.periodic |= result.is_complex()
             self.total += result.numel()
         return result
 
