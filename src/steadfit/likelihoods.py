@@ -55,13 +55,18 @@ def floating(*values: Any) -> list[Tensor]:
     return [torch.as_tensor(value, dtype=dtype, device=device) for value in values]
 
 
-def gaussian_residual(residual: Tensor, variance: Tensor, peak: Tensor | None = None) -> Tensor:
+def gaussian_residual(
+    residual: Tensor, variance: Tensor | None = None, peak: Tensor | None = None
+) -> Tensor:
     r"""The Gaussian term :math:`-\frac12 [r^2 / v + \ln 2\pi v]`, for variances that are sums.
 
-    `peak` is its value at zero residual, for a caller that has kept it.
+    No `variance` means one. `peak` is the term at zero residual, for a caller that has it.
     """
-    peak = -0.5 * torch.log(2 * math.pi * variance) if peak is None else peak
-    return torch.addcmul(peak, residual, residual / variance, value=-0.5)
+    if peak is None:
+        log_variance = residual.new_zeros(()) if variance is None else variance.log()
+        peak = torch.rsub(log_variance, -LOG_ROOT_TWO_PI, alpha=0.5)
+    scaled = residual if variance is None else residual / variance
+    return torch.addcmul(peak, residual, scaled, value=-0.5)
 
 
 def gaussian(y: Value, mean: Value, sigma: Value) -> Tensor:
@@ -72,8 +77,7 @@ def gaussian(y: Value, mean: Value, sigma: Value) -> Tensor:
     """
     y, mean, sigma = floating(y, mean, sigma)
     # Dividing first keeps float32 fluxes near 1e-26 from underflowing when squared.
-    z = (y - mean) / sigma
-    return torch.addcmul(-LOG_ROOT_TWO_PI - sigma.log(), z, z, value=-0.5)
+    return gaussian_residual((y - mean) / sigma, None, -LOG_ROOT_TWO_PI - sigma.log())
 
 
 def split_gaussian(y: Value, mean: Value, minus: Value, plus: Value) -> Tensor:
@@ -90,7 +94,7 @@ def correlated_gaussian(y: Tensor, mean: Value, cov: Tensor) -> Tensor:
     if failed.any():
         raise InputError(f"cov is not positive definite: it fails at row {int(failed.max())}.")
     whitened = torch.linalg.solve_triangular(root, (y - mean).unsqueeze(-1), upper=False)
-    terms = gaussian_residual(whitened.squeeze(-1), cov.new_ones(()))
+    terms = gaussian_residual(whitened.squeeze(-1))
     return (terms - root.diagonal(dim1=-2, dim2=-1).log()).sum(-1)
 
 

@@ -87,7 +87,7 @@ def test_a_wrong_sign_in_a_lecture_fails_it(folder, name, right, wrong):
         ("00_tensors_and_pyro", "gaussian", "lambda y, mean, sigma: right(y, -mean, sigma)"),
         ("03_detection_limits", "log_normal_cdf", "lambda z: right(-z)"),
         ("04_outliers", "mixture", "lambda good, bad, fraction: right(good, -bad, fraction)"),
-        ("07_anomaly_flagging", "gaussian_residual", "lambda r, variance: -right(r, variance)"),
+        ("07_anomaly_flagging", "gaussian_residual", "lambda *terms: -right(*terms)"),
     ],
 )
 def test_a_wrong_sign_in_the_library_fails_its_lecture(folder, name, function, wrong):

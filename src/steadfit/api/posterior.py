@@ -57,7 +57,7 @@ def fit(
         method: "reweight" needs no gradient. "hmc" runs many chains at once. "nuts" is Pyro's own
             sampler, and slow. "auto" reweights, and turns to HMC if the diagnostics fail.
         draws: How many samples to return. By default from 2,000 to 100,000, the more the cheaper
-            the model; 1,000 for a catalogue's objects and for "nuts".
+            each is; 1,000 for a catalogue's objects and for "nuts".
         seed: Makes the result repeatable on one machine. `diagnostics` has the one used.
         device: Where to compute and leave the result; by default, where the data are.
 

@@ -129,7 +129,7 @@ class Gaussian(Block):
         return (self.scale.log() + exponent).expand_as(u)
 
     def log_prob(self, u: Tensor) -> Tensor:
-        return likelihoods.gaussian_residual(u, u.new_ones(()))
+        return likelihoods.gaussian_residual(u)
 
     def sample(self, objects: int, draws: int) -> Tensor:
         return standard_normal(objects, self.width, draws)
