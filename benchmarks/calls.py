@@ -167,7 +167,7 @@ def _linear_profile(parameters):
     x, y, errors = plane(200, parameters)
     design, target = with_ones(x) / errors[:, None], y / errors
     minimizer = lmfit.Minimizer(
-        lambda p: design @ np.array(p) - target,
+        lambda p: design @ [*p.valuesdict().values()] - target,
         lmfit.create_params(**{f"c{k}": 1.0 for k in range(parameters)}),
     )
     peers = {"lmfit": partial(lmfit.conf_interval, minimizer, minimizer.leastsq(), sigmas=[2])}

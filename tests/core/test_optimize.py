@@ -225,3 +225,13 @@ def test_a_sound_fit_from_one_start_equals_curve_fit(error, monkeypatch):
 def test_an_offset_background_does_not_take_the_place_of_the_curve():
     best = sf.optimize(line, HOGG, outliers="offset")
     assert best.flags.nonzero().flatten().tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stronger_line_is_not_written_off_as_outliers(seed):
+    rng, x = np.random.default_rng(seed), torch.linspace(0, 1, 400, dtype=torch.float64)
+    y = (gaussian_line(x, 8, 0.3) + gaussian_line(x, 30, 0.7)).numpy() + rng.normal(size=400)
+    y = np.where(rng.uniform(size=400) < 0.05, rng.normal(0, 10, 400), y)
+    start = {"height": 8.0, "centre": 0.3}
+    best = sf.optimize(gaussian_line, sf.Data(x, y, 1.0), start=start, outliers=True)
+    assert abs(best.values["centre"] - 0.7) < 0.02

@@ -13,7 +13,7 @@ from steadfit.errors import InputError
 from steadfit.estimation.challenge import challenge
 from steadfit.estimation.restarts import CLIMBS, try_other_starts_where_needed
 from steadfit.estimation.starts import CANDIDATES, Starts
-from steadfit.estimation.verdict import decisive
+from steadfit.estimation.verdict import decisive, unclustered
 from steadfit.problem import consensus
 from steadfit.problem.coordinates import standard_normal
 from steadfit.problem.curves import LinearCurve
@@ -70,13 +70,34 @@ def _nonlinear(
         return Found(_Whole(problem, starts, simple, first).climb(tolerance), first.curvature, firm)
     if hasty:
         first = _climb(simple, first.u, first.value)
+    if (
+        robust := _robust_and_decisive(whole := _Whole(problem, starts, simple, first))
+    ) is not None:
+        return _challenged(whole, robust)
     try_other_starts_where_needed(simple, first, starts)
     if simple.objects == 1 and first.value < IMPOSSIBLE / 2:
         raise InputError(
             "The model returns NaN or inf at some point for every start that was tried. Pass "
             "start={...}, and check for a logarithm, root or power of a negative number."
         )
-    return _challenged(_Whole(problem, starts, simple, first))
+    return _challenged(whole)
+
+
+def _robust_and_decisive(whole: "_Whole") -> Optimum | None:
+    """The optimum with outliers, if its good points leave the curve alone no rival.
+
+    Outliers spoil every plain fit, so a poor one is then no reason to search.
+    """
+    problem, simple = whole.problem, whole.simple
+    if not problem.noise.outliers or problem.objects > 1 or problem.periodic or simple is None:
+        return None
+    if not whole.first.converged or not (optimum := whole.climb()).converged:
+        return None
+    probability = problem.outlier_probability(optimum.u.unsqueeze(-1))[0]
+    present = 1.0 if simple.rows.weight is None else simple.rows.weight
+    good = simple.changed(simple.rows.weighted(present * (1 - probability.view(-1, 1, 1))))
+    refit = _climb(good, optimum.u[:, : problem.curve_dim], None)
+    return optimum if unclustered(simple, probability) and decisive(good, refit) else None
 
 
 def _tolerance(problem: Problem) -> float:
@@ -106,9 +127,9 @@ class _Whole(NamedTuple):
         return maximize(problem, start, tolerance=tolerance or _tolerance(problem))
 
 
-def _challenged(whole: _Whole) -> Found:
+def _challenged(whole: _Whole, optimum: Optimum | None = None) -> Found:
     """The optimum from the plain fit, or a better one if there are outliers to make others."""
-    problem, optimum = whole.problem, whole.climb()
+    problem, optimum = whole.problem, optimum or whole.climb()
     objects = torch.arange(problem.objects)
     if problem.noise.outliers:
         challenge(problem, optimum, objects, whole.cloud, None, 2 * CLIMBS)

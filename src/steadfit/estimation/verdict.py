@@ -38,6 +38,14 @@ def decisive(problem: PlainProblem, optimum: Optimum) -> bool:
     return bool((drops(problem, optimum, steps) > loss).all())
 
 
+def unclustered(problem: PlainProblem, probability: Tensor) -> bool:
+    """Whether the outliers lie anywhere in x, and not in runs, as those on a missed line would."""
+    order, share = _order(problem.inputs[0][0]), probability.mean()
+    # At least the variance of one in ten, since rarer events are far from Gaussian in short runs.
+    variance = (share * (1 - share)).clamp(min=0.09).expand_as(probability)
+    return order is not None and _featureless(probability[order] - share, variance)
+
+
 def _leaves_only_noise(problem: PlainProblem, u: Tensor) -> bool:
     """Whether χ² is as the error bars say, and no run of neighbouring points stands out."""
     rows, order = problem.rows, _order(problem.inputs[0][0])
