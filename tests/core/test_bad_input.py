@@ -118,7 +118,10 @@ def test_outliers_with_a_covariance_are_refused():
         sf.fit(line, sf.Data(X, X, cov=np.eye(8)), outliers=True)
 
 
-def test_a_long_run_shows_progress_and_ctrl_c_stops_it(monkeypatch):
+def test_a_long_run_shows_progress_and_ctrl_c_stops_it(monkeypatch, request):
+    # A shell's background job starts with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     bars = []
     monkeypatch.setattr(runtime, "QUIET_SECONDS", 0.0)
 

@@ -47,7 +47,7 @@ class ModelFunction:
     differentiable: bool = True
     pointwise: bool = False
     """Whether the value at one x is known to depend on that x alone."""
-    periodic: frozenset[str] = frozenset()
+    periodic: tuple[str, ...] = ()
     """The parameters that enter a sine, a remainder or the like, and so may have aliases."""
     by_point: bool = False
     """Whether it pays, and is the same, to call it on each x alone with its own parameters."""
@@ -198,7 +198,7 @@ class ModelFunction:
                     total = torch.stack([phase.sum().real for phase in watch.phases]).sum()
                     reached = torch.autograd.grad(total, leaves, None, True, allow_unused=True)
                     pairs = zip(self.names, reached, strict=True)
-                    self.periodic = frozenset(name for name, slope in pairs if slope is not None)
+                    self.periodic = tuple(name for name, slope in pairs if slope is not None)
                 slopes = torch.autograd.grad(result.sum(), leaves, allow_unused=True)
         except (RuntimeError, ArithmeticError, ValueError):
             slopes = (None,) * len(leaves)  # type: ignore[assignment]
