@@ -36,7 +36,7 @@ def aliases(target: Target, population: Population) -> Modes | None:
     if not target.periodic:
         return None
     some = population.u[..., :: -(-population.u.shape[2] // 16)]
-    known = some[..., int(target.log_density(some).argmax())]
+    known = target.highest(some)[..., 0]
     widths = population.mixture.within()[0].norm(dim=1)
     found = scanned(target, known, widths, target.periodic, partial(target.priors.sample, 1))
     if len(found) < 2:

@@ -117,9 +117,8 @@ def emulator(target: Target, population: Population, least: int, most: int) -> E
     """An emulator worth `most` draws or, failing that, `least`, for less than those cost."""
     if target.cost < LEAST_COST:
         return None
-    mixture = population.mixture
-    gaussian = mixture if mixture.components == 1 else Mixture.matching(population.u)
-    parts = [mixture.widened(WIDENING), tails_for(target, population)]
+    gaussian = population.as_one_component()
+    parts = [population.mixture.widened(WIDENING), tails_for(target, population)]
     proposal = Mixture.blend(parts, [1 - TAIL_SHARE, TAIL_SHARE])
     pools: list[Pool] = []
     best, errors = None, [1.0]

@@ -198,7 +198,7 @@ def _by_newton(target: Target) -> Population | None:
 def by_one_climb(target: Target) -> tuple[Population, Tensor]:
     """For each object, the Gaussian about one mode, and whether the climb to it converged."""
     draws = target.priors.sample(target.objects, 64)
-    start = weights.take(draws, target.log_density(draws).argmax(1, keepdim=True))[..., 0]
+    start = target.highest(draws)[..., 0]
     optimum = near_mode(target, start, iterations=20)
     root, null = inverse_root(optimum.curvature)
     gaussian = Mixture.single(optimum.u, root_of(root @ root.mT))

@@ -29,10 +29,9 @@ def tails_for(target: Target, population: Population) -> Mixture:
     """Wide components for the far tails: a few stages of the tempering, and any known mode."""
     history = population.history
     if not history:
-        mixture, dim = population.mixture, target.dim
-        if dim >= 10:
-            return mixture.widened(1 + 2 / dim**0.5)
-        return (mixture if mixture.components == 1 else Mixture.matching(population.u)).widened(1.5)
+        if target.dim >= 10:
+            return population.mixture.widened(1 + 2 / target.dim**0.5)
+        return population.as_one_component().widened(1.5)
     tails = [
         history[place] for place in sorted({round(f * (len(history) - 1)) for f in (0.5, 0.8)})
     ]

@@ -55,7 +55,7 @@ def maximize(
     Without `jacobian`, the density is that of the parameters' values, as for a MAP.
     `value` is the density at the start, for a caller that knows it.
     """
-    derivatives = derivatives or newton(jacobian, rough=tolerance >= ROUGH_TOLERANCE)
+    derivatives = derivatives or _newton(jacobian, rough=tolerance >= ROUGH_TOLERANCE)
     count, dim = start.shape
     best = Optimum(
         start.clone(),
@@ -96,20 +96,15 @@ def near_mode(target: Target, start: Tensor, iterations: int) -> Optimum:
     return maximize(target, start, jacobian=True, tolerance=1e-2, iterations=iterations)
 
 
-def newton(jacobian: bool, rough: bool) -> Derivatives:
+def _newton(jacobian: bool, rough: bool) -> Derivatives:
     """The target's own derivatives."""
     return lambda target, u: (target.rough_hessian if rough else target.hessian)(u, jacobian)
 
 
-def holding(held: Tensor, jacobian: bool = False, rough: bool = False) -> Derivatives:
-    """Newton's derivatives, with the numbers in the mask `held` kept where they are."""
-
-    def derivatives(target: Target, u: Tensor) -> tuple[Tensor, Tensor]:
-        slope, bend = newton(jacobian, rough)(target, u)
-        frozen = held | held.unsqueeze(1)
-        return slope.masked_fill(held, 0.0), torch.where(frozen, torch.eye(len(held)), bend)
-
-    return derivatives
+def holding(held: Tensor, slope: Tensor, bend: Tensor) -> tuple[Tensor, Tensor]:
+    """Derivatives under which a step leaves the numbers in the mask `held` (..., dim) alone."""
+    frozen = held.unsqueeze(-1) | held.unsqueeze(-2)
+    return slope.masked_fill(held, 0.0), torch.where(frozen, torch.eye(held.shape[-1]), bend)
 
 
 def led_in(target: Target, start: Tensor, jacobian: bool, held: Tensor | None = None) -> Tensor:
@@ -119,7 +114,11 @@ def led_in(target: Target, start: Tensor, jacobian: bool, held: Tensor | None = 
         return start
     misfit = -limit.likelihood(start.unsqueeze(-1))
     beta = 1 / misfit.masked_fill(misfit > -IMPOSSIBLE / 2, 1.0).amax().clamp(1, 1e40).view(1, 1)
-    derivatives = None if held is None else holding(held, jacobian, rough=True)
+
+    def derivatives(bridge: Target, u: Tensor) -> tuple[Tensor, Tensor]:
+        slope, bend = bridge.rough_hessian(u, jacobian)
+        return (slope, bend) if held is None else holding(held, slope, bend)
+
     while (beta := 10 * beta) < 1:
         bridge = target.annealed(beta)
         assert bridge is not None

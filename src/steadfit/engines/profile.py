@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from steadfit.engines.curvature import SATURATED, inverse_root
-from steadfit.engines.optimizer import NONLINEAR_STEP, maximize
+from steadfit.engines.optimizer import NONLINEAR_STEP, holding, maximize
 from steadfit.problem.target import Target
 
 ROUNDS = 60
@@ -170,6 +170,4 @@ class _Holding(Target):
         return self.target.log_density(u, jacobian)
 
     def hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
-        slope, bend = self.target.hessian(u, jacobian)
-        frozen = self.held.unsqueeze(1) | self.held.unsqueeze(2)
-        return slope.masked_fill(self.held, 0.0), torch.where(frozen, torch.eye(self.dim), bend)
+        return holding(self.held, *self.target.hessian(u, jacobian))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from steadfit.data.covariance import cholesky
 from steadfit.runtime import progress
 
 BLOCK_ELEMENTS = 2**17
@@ -80,5 +81,5 @@ def weighted_grams(columns: Tensor, counts: Tensor) -> Tensor:
 
 def factored(grams: Tensor, least: float) -> tuple[Tensor, Tensor]:
     """The Cholesky factors, and for which of them every squared pivot is above `least`."""
-    upper, failed = torch.linalg.cholesky_ex(grams.mT, upper=True)  # the fastest of four ways
-    return upper.mT, (failed == 0) & (upper.diagonal(dim1=1, dim2=2).amin(1) > least**0.5)
+    factor, failed = cholesky(grams)
+    return factor, (failed == 0) & (factor.diagonal(dim1=1, dim2=2).amin(1) > least**0.5)

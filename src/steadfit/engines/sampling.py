@@ -115,12 +115,7 @@ def climbing_suffices(target: Target, tempered: Draws) -> bool:
 def peak(target: Target, u: Tensor, best: Tensor) -> Tensor:
     """The MAP (objects, dim): the top of the density of the parameters' own values."""
     some = u[..., :: -(-u.shape[2] // (256 if target.cost < COSTLY else 16))]
-    best = _highest(target, torch.cat([best.unsqueeze(-1), some], 2))
+    best = target.highest(torch.cat([best.unsqueeze(-1), some], 2), jacobian=False)
     if target.differentiable:
         return maximize(target, best[..., 0], tolerance=1e-5, iterations=30).u
     return climb_blindly(target, best[..., 0], False, 0.1 * some.std(2), rounds=30)[0]
-
-
-def _highest(target: Target, u: Tensor) -> Tensor:
-    index = target.log_density(u, jacobian=False).argmax(1)
-    return u[torch.arange(len(u)), :, index].unsqueeze(-1)

@@ -154,6 +154,9 @@ class Population:
         zeros = torch.zeros(len(u))
         return cls(u, zeros, Mixture.matching(u), zeros, zeros + 1)
 
+    def as_one_component(self) -> Mixture:
+        return self.mixture if self.mixture.components == 1 else Mixture.matching(self.u)
+
 
 def temper(path: Path, population: Population) -> Population:
     """Carry a population from the start of a path to its end."""

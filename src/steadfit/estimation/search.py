@@ -70,9 +70,8 @@ def _nonlinear(
         return Found(_Whole(problem, starts, simple, first).climb(tolerance), first.curvature, firm)
     if hasty:
         first = _climb(simple, first.u, first.value)
-    if (
-        robust := _robust_and_decisive(whole := _Whole(problem, starts, simple, first))
-    ) is not None:
+    whole = _Whole(problem, starts, simple, first)
+    if (robust := _robust_and_decisive(whole)) is not None:
         return _challenged(whole, robust)
     try_other_starts_where_needed(simple, first, starts)
     if simple.objects == 1 and first.value < IMPOSSIBLE / 2:

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from steadfit.problem.curves import FunctionCurve
-
 if TYPE_CHECKING:
     from steadfit.results.base import Result
 
@@ -34,5 +32,4 @@ def fitted_values(result: "Result") -> Tensor:
 
 def needs_every_x(result: "Result") -> bool:
     """Whether the model's value at one x depends on the others, even those without a y."""
-    curve = None if result.predictor is None else result.predictor.curve
-    return isinstance(curve, FunctionCurve) and not curve.function.pointwise
+    return result.predictor is not None and not result.predictor.curve.pointwise

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from steadfit.results.formatting import printable, rounded
+from steadfit.results.formatting import LEAST_EVIDENCE_ERROR, printable, rounded
 from steadfit.results.intervals import ONE_SIGMA, quantiles, tails
 
 if TYPE_CHECKING:
@@ -36,7 +36,6 @@ _ESCAPES = str.maketrans("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo") | str
     }
 )
 _LIGATURE = re.compile(r"(?<=-)(?=-)|(?<=[!?])(?=`)")
-_LEAST_EVIDENCE_ERROR = 0.001  # sets the digits of an evidence that is exact
 
 
 def to_latex(result: "Result") -> str:
@@ -61,7 +60,7 @@ def _parameter_rows(result: Any) -> list[Sequence[str]]:
     rows += [[escaped(name), *_cells(result, name)] for name in result.values]
     rows += [[escaped(name), f"{_plain(float(at))} (fixed)"] for name, at in result.fixed.items()]
     if (evidence := getattr(result, "log_evidence", None)) is not None and evidence.isfinite():
-        error = max(float(result.log_evidence_error), _LEAST_EVIDENCE_ERROR)
+        error = max(float(result.log_evidence_error), LEAST_EVIDENCE_ERROR)
         rows.append([r"$\ln Z$", _with_errors(float(evidence), error, error)])
     return rows
 

@@ -47,8 +47,9 @@ def consensus(problem: "Problem", u: Tensor) -> Tensor:
 
     lots = torch.rand(len(u), FITS, problem.points) * present
     used = lots >= lots.topk(count + 1).values[..., -1:]
+    products = (design.unsqueeze(1) * design.unsqueeze(2)).flatten(1, 2)
     for step in range(CONCENTRATIONS + 2):
-        steps = _weighted_fits(design, start, used * precision)
+        steps = _weighted_fits(design, products, start, used * precision)
         residual = start - steps @ design
         distance = residual.abs() * precision.sqrt() + absent
         median = distance.nanmedian(2, keepdim=True).values
@@ -69,9 +70,11 @@ def consensus(problem: "Problem", u: Tensor) -> Tensor:
     return with_values(problem.priors, moved, changes)
 
 
-def _weighted_fits(design: Tensor, y: Tensor, weights: Tensor) -> Tensor:
-    """Least squares (objects, fits, parameters) for a design (objects, parameters, points)."""
-    products = (design.unsqueeze(1) * design.unsqueeze(2)).flatten(1, 2)
+def _weighted_fits(design: Tensor, products: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+    """Least squares (objects, fits, parameters) for a design (objects, parameters, points).
+
+    `products` holds those of each pair of its rows.
+    """
     gram = (weights @ products.mT).unflatten(2, (design.shape[1], -1))
     solution = torch.linalg.solve_ex(gram, ((weights * y) @ design.mT).unsqueeze(-1)).result
     return solution[..., 0].nan_to_num(0.0, 0.0, 0.0)

@@ -30,6 +30,16 @@ class Curve:
 
     names: tuple[str, ...]
 
+    @property
+    def pointwise(self) -> bool:
+        """Whether the value at one x depends on that x alone."""
+        return True
+
+    @property
+    def size(self) -> int:
+        """The largest temporary of `evaluate`, in elements for each element of its output."""
+        return 1
+
     def inputs(self, x: Tensor) -> Tensor:
         """What `evaluate` needs of x, computed once: (objects or 1, points, ...)."""
         return x
@@ -72,6 +82,14 @@ class FunctionCurve(Curve):
     """A user's function, in its own parameters."""
 
     function: ModelFunction
+
+    @property
+    def pointwise(self) -> bool:
+        return self.function.pointwise
+
+    @property
+    def size(self) -> int:
+        return self.function.size
 
     def evaluate(self, inputs: Tensor, theta: Tensor) -> Tensor:
         objects, _, draws = theta.shape

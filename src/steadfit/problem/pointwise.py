@@ -22,14 +22,13 @@ def pointwise_terms(
     curve: Curve, data: Data, noise: Noise, theta: Tensor, values: dict[str, Tensor]
 ) -> Tensor:
     """Each valid point's log likelihood (draws, points), given the others if they correlate."""
-    every_x = isinstance(curve, FunctionCurve) and not curve.function.pointwise
-    rows, x, kept = observe(data, noise.scatter, every_x)
+    rows, x, kept = observe(data, noise.scatter, every_x=not curve.pointwise)
     noise.prepare(rows)
     inputs = curve_inputs(curve, x, rows)
     draws, points = theta.shape[2], slice(None) if kept is None else data.valid[kept]
     nuisance = {name: values[name].reshape(1, -1).expand(1, draws) for name in noise.names}
     rotation = rows.rotation_matrix() if rows.correlated else None
-    size = len(rows.y) * (curve.function.size if isinstance(curve, FunctionCurve) else 1)
+    size = len(rows.y) * curve.size
     step = max(2 * CACHE_ELEMENTS // size, 16 if size < 2 * CACHE_ELEMENTS else 1)
     terms = torch.empty(draws, int(data.valid.count_nonzero()))
     for chunk in (slice(start, start + step) for start in range(0, draws, step)):

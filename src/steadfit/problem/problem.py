@@ -70,8 +70,7 @@ class Problem(Target):
 
     @property
     def size(self) -> int:  # type: ignore[override]
-        inner = self.curve.function.size if isinstance(self.curve, FunctionCurve) else 1
-        return max(self.points * inner, self.dim)
+        return max(self.points * self.curve.size, self.dim)
 
     @property
     def cost(self) -> float:  # type: ignore[override]

@@ -32,7 +32,14 @@ def _median(values: Tensor, present: Tensor | None) -> Tensor:
     """Along the first axis."""
     values = _thinned(values)
     values = values if present is None else torch.where(_thinned(present), values, torch.nan)
-    # Torch takes the lower of two middle values, which would break the symmetry of y and -y.
+    return midway_median(values)
+
+
+def midway_median(values: Tensor) -> Tensor:
+    """Along the first axis, without NaN, and midway between the middle two.
+
+    Torch's own takes the lower, which would break the symmetry of y and -y, and its quantile sorts.
+    """
     return (values.nanmedian(0).values - (-values).nanmedian(0).values) / 2
 
 

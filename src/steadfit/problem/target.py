@@ -16,7 +16,7 @@ CACHE_ELEMENTS = 2**16
 
 GPU_ELEMENTS = 2**24
 COSTLY = 2e4
-"""From this `cost` on, searches and populations are kept small."""
+"""From this `cost` on, searches and populations are kept small, and HMC would take hours."""
 
 
 def possible(log_density: Tensor) -> Tensor:
@@ -153,6 +153,11 @@ class Target:
     def log_density(self, u: Tensor, jacobian: bool = True) -> Tensor:
         """Prior and likelihood together."""
         return possible(self.log_prior(u, jacobian)) + self.likelihood(u)
+
+    def highest(self, u: Tensor, jacobian: bool = True) -> Tensor:
+        """For each object, the densest of its draws u, as (objects, dim, 1)."""
+        index = self.log_density(u, jacobian).argmax(1)
+        return u[torch.arange(len(u)), :, index].unsqueeze(-1)
 
     def gradient(
         self, u: Tensor, likelihood: float | Tensor = 1.0, prior: float = 1.0

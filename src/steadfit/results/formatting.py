@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 MOST_LISTED = 12
+LEAST_EVIDENCE_ERROR = 0.001  # sets the digits of an evidence that is exact
 
 
 def rounded(value: float, error: float) -> tuple[str, str, int]:
@@ -36,7 +37,7 @@ def with_error(value: float, error: float) -> str:
 
 def evidence(value: float, error: float) -> str:
     """A log evidence, whose error may be far below any difference that matters."""
-    return with_error(value, max(error, 0.001))
+    return with_error(value, max(error, LEAST_EVIDENCE_ERROR))
 
 
 def printable(text: object) -> str:

@@ -64,7 +64,7 @@ class Predictor:
         if whole.draws is not None and variance is not None:
             deviates = _even_deviates(whole.draws.shape[2])
         width = whole._width()
-        step = min(max(BLOCK_ELEMENTS // width, 1), points) if self._pointwise else points
+        step = min(max(BLOCK_ELEMENTS // width, 1), points) if self.curve.pointwise else points
         group = max(BLOCK_ELEMENTS // (width * step), 1)
         band = torch.empty(3, objects, points)
         for first in range(0, objects, group):
@@ -76,25 +76,17 @@ class Predictor:
                 some._fill(band[:, rows, at], _part(x, rows, at), level, noise, deviates)
         return Prediction(*band)
 
-    @property
-    def _pointwise(self) -> bool:
-        return not isinstance(self.curve, FunctionCurve) or self.curve.function.pointwise
-
-    @property
-    def _inner(self) -> int:
-        return self.curve.function.size if isinstance(self.curve, FunctionCurve) else 1
-
     def _width(self) -> int:
         """Elements in the largest temporary, for one point of one object."""
         if self.draws is not None:
             return self.draws.shape[2]
-        return max(self._inner, self.theta.shape[1])
+        return max(self.curve.size, self.theta.shape[1])
 
     def _thinned(self, points: int) -> Self:
         if self.draws is None:
             return self
         most = PREDICTION_DRAWS
-        if not self._pointwise:
+        if not self.curve.pointwise:
             most = min(most, max(WHOLE_ELEMENTS // points, FEWEST_DRAWS))
         every = -(-self.draws.shape[2] // most)
         scatter = None if self.scatter is None else self.scatter[:, ::every]
@@ -146,7 +138,7 @@ class Predictor:
 
     def _curves(self, inputs: Tensor, draws: Tensor) -> Tensor:
         """(objects, points, draws), in pieces if the model's temporaries are larger than that."""
-        step = max(2 * BLOCK_ELEMENTS // (self._inner * inputs.shape[1] * len(draws)), 1)
+        step = max(2 * BLOCK_ELEMENTS // (self.curve.size * inputs.shape[1] * len(draws)), 1)
         pieces = [self.curve.evaluate(inputs, some) for some in draws.split(step, 2)]
         return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 2)).transpose(0, 1)
 

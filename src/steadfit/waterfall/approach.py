@@ -14,14 +14,12 @@ from steadfit.engines.optimizer import Optimum, maximize
 from steadfit.engines.tempering import Path, Population, temper
 from steadfit.errors import ConvergenceError
 from steadfit.problem.priors import PriorSet
-from steadfit.problem.target import Target
+from steadfit.problem.target import COSTLY, Target
 from steadfit.waterfall.differences import differences
 from steadfit.waterfall.likelihood import PRIOR_CELLS, Tally
 from steadfit.waterfall.search import GOOD_EFFICIENCY, Guide, efficiency
 
 PARTICLES = 1024
-COSTLY = 2e4
-"""From this cost a draw, fewer draws are spent on trying a route, and HMC would take hours."""
 LOST = 30.0
 """A posterior whose top lies this far below a point already seen has missed the solution."""
 NEAR_TOP = 0.05

@@ -56,7 +56,7 @@ def _by_climbing(scout: Scout) -> Guide | None:
     draws = scout.priors.sample(1, count * TRIALS)
     arena = scout.thinned(SEARCH_CHANNELS, draws[..., :4])
     groups = draws[0].unflatten(1, (count, TRIALS)).transpose(0, 1)
-    starts = weights.take(groups, arena.log_density(groups).argmax(1, keepdim=True))[..., 0]
+    starts = arena.highest(groups)[..., 0]
     widths = draws[0].quantile(torch.tensor([0.25, 0.75]), dim=1).diff(dim=0)[0]
     top = _agreed(_climbed(arena, starts, widths))
     if top is None:
@@ -95,5 +95,5 @@ def _by_tempering(scout: Scout) -> Guide:
         if float(pool.efficiency()) > LEAST_EFFICIENCY:
             u = pool.take(weights.resample(pool.log_weights, GUIDE_DRAWS)).u
     some = u[..., :: -(-u.shape[2] // 256)]
-    best = weights.take(some, scout.log_density(some).argmax(1, keepdim=True))
+    best = scout.highest(some)
     return Guide(u, best, efficiency(scout, Mixture.matching(u), 128) > GOOD_EFFICIENCY)

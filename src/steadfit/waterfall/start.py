@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from steadfit.errors import InputError
+from steadfit.problem.scales import midway_median
 from steadfit.waterfall.blocks import Block
 from steadfit.waterfall.cells import Cells
 from steadfit.waterfall.lines import MAD_TO_SIGMA, jumps, running_median
@@ -77,13 +78,8 @@ def first_guess(cells: Cells, basis: TimeBasis) -> Start:
 
 
 def _centre_and_spread(data: Tensor) -> tuple[Tensor, Tensor]:
-    centre = _median(data)
-    return centre, MAD_TO_SIGMA * _median((data - centre).abs())
-
-
-def _median(data: Tensor) -> Tensor:
-    """Midway between the middle two, since torch's own takes the lower and its quantile sorts."""
-    return (data.nanmedian(0).values - data.neg().nanmedian(0).values) / 2
+    centre = midway_median(data)
+    return centre, MAD_TO_SIGMA * midway_median((data - centre).abs())
 
 
 def _resolution(block: Block, spread: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
