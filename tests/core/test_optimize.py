@@ -235,3 +235,9 @@ def test_a_stronger_line_is_not_written_off_as_outliers(seed):
     start = {"height": 8.0, "centre": 0.3}
     best = sf.optimize(gaussian_line, sf.Data(x, y, 1.0), start=start, outliers=True)
     assert abs(best.values["centre"] - 0.7) < 0.02
+
+
+def test_a_model_may_pass_torch_its_arguments_by_keyword():
+    data = sf.Data([0, 1, 2, 3], [4, 2, 1, 0.5], 0.1)
+    best = sf.optimize(lambda x, a, rate: a * torch.exp(input=-rate * x), data)
+    np.testing.assert_allclose(floats(best.values), [4, math.log(2)], rtol=1e-6)

@@ -39,8 +39,10 @@ class Watch(TorchFunctionMode):
         rebuilds = name in ("as_tensor", "asarray") and not isinstance(args[0], Tensor)
         if name in self.CUTS or rebuilds:
             self.cut |= _tracked(args)
-        if name.strip("_") in self.PERIODIC or (name == "exp" and args[0].is_complex()):
-            self.phases += [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
+        tensors = [arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Tensor)]
+        rotates = name == "exp" and any(tensor.is_complex() for tensor in tensors)
+        if name.strip("_") in self.PERIODIC or rotates:
+            self.phases += [tensor for tensor in tensors if tensor.requires_grad]
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor):
             self.largest = max(self.largest, result.numel())
