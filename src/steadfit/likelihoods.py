@@ -11,10 +11,12 @@ torch.Size([3])
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from steadfit.errors import InputError, require_choice
 
@@ -42,6 +44,9 @@ __all__ = [
 Value = Tensor | float
 FORMS = ("mixture", "threshold")
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+LONG = 2048
+"""From so many numbers on, arithmetic costs more than calling an operation does."""
+UNDERFLOW = -35.0
 
 
 def floating(*values: Any) -> list[Tensor]:
@@ -98,10 +103,31 @@ def correlated_gaussian(y: Tensor, mean: Value, cov: Tensor) -> Tensor:
     return (terms - root.diagonal(dim1=-2, dim2=-1).log()).sum(-1)
 
 
+def _in_bulk(z: Tensor) -> bool:
+    """Whether to go through `erfc`, which a CPU runs five times faster than `erfcx`."""
+    return z.numel() >= LONG and z.is_cpu and z.dtype == torch.float64
+
+
+def _mended(values: Tensor, z: Tensor, safe: Callable[[Tensor], Tensor]) -> Tensor:
+    """`values`, with those of `safe` in the tail where `erfc` underflows."""
+    if not z.min() > UNDERFLOW:
+        far = z <= UNDERFLOW
+        values[far] = safe(z[far])
+    return values
+
+
 class _Elementwise(torch.autograd.Function):
     """A function of one tensor, which keeps its input and output for its own derivative."""
 
-    generate_vmap_rule = True
+    @classmethod
+    def of(cls, z: Tensor) -> Tensor:
+        """`apply`, which costs 30 µs more than `forward`, only where a derivative may be asked."""
+        bare = not torch.is_grad_enabled() and z.numel() < LONG and unpack_dual(z).tangent is None
+        return cls.forward(z) if bare else cls.apply(z)
+
+    @classmethod
+    def vmap(cls, info: Any, in_dims: tuple[int], z: Tensor) -> tuple[Tensor, int]:
+        return cls.apply(z), in_dims[0]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -112,7 +138,13 @@ class _Elementwise(torch.autograd.Function):
 class _LogNormalCdf(_Elementwise):
     @staticmethod
     def forward(z: Tensor) -> Tensor:
-        return torch.special.log_ndtr(z)
+        if not _in_bulk(z):
+            return torch.special.log_ndtr(z)
+        upper, tail = (z > 0).double(), torch.erfc(z.abs().mul_(math.sqrt(0.5))).mul_(0.5)
+        cdf = upper + tail.copysign_(-z)
+        # What that sum rounded away is all of ln Φ, far above zero.
+        rounded = tail.add_(upper.sub_(cdf)).div_(cdf)
+        return _mended(cdf.log_().add_(rounded), z, torch.special.log_ndtr)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -124,7 +156,14 @@ class _LogNormalCdf(_Elementwise):
 class _InverseMills(_Elementwise):
     @staticmethod
     def forward(z: Tensor) -> Tensor:
-        return math.sqrt(2 / math.pi) / torch.special.erfcx(-z / math.sqrt(2))
+        def safe(z: Tensor) -> Tensor:
+            return math.sqrt(2 / math.pi) / torch.special.erfcx(z * -math.sqrt(0.5))
+
+        if not _in_bulk(z):
+            return safe(z)
+        scaled = z * -math.sqrt(0.5)
+        density = scaled.square().neg_().exp_().mul_(math.sqrt(2 / math.pi))
+        return _mended(density.div_(scaled.erfc_()), z, safe)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -141,12 +180,12 @@ def log_normal_cdf(z: Value) -> Tensor:
     >>> f"{value.item():.7f} {torch.autograd.grad(value, z)[0].item():.7f}"
     '-804.6084420 40.0249688'
     """
-    return _LogNormalCdf.apply(*floating(z))
+    return _LogNormalCdf.of(*floating(z))
 
 
 def inverse_mills(z: Value) -> Tensor:
     r""":math:`\phi(z) / \Phi(z)`, the derivative of :math:`\ln \Phi(z)`."""
-    return _InverseMills.apply(*floating(z))
+    return _InverseMills.of(*floating(z))
 
 
 def limit_curvature(z: Tensor, mills: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def test_the_gradient_of_any_model_is_exact(model, catalogue, device):
     x = X[:, :3].T if catalogue else X[:, 0]
     data = sf.Data(x, Y if catalogue else Y[0], 1.0).to(device)
     found, expected, problem = both(model, data, 3, priors=priors, scatter=True)
-    assert problem.curve.function.by_point == (model is peak)
+    assert problem.curve.by_point == (model is peak)
     torch.testing.assert_close(found[0], expected[0], rtol=1e-9, atol=1e-9)
     # Only the curve's own block is approximate.
     torch.testing.assert_close(found[1][:, 3], expected[1][:, 3], rtol=1e-9, atol=1e-9)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,38 +58,104 @@ def maximize(
     """
     derivatives = derivatives or _newton(jacobian, rough=tolerance >= ROUGH_TOLERANCE)
     count, dim = start.shape
+    climbs = _Climbs(derivatives, jacobian, tolerance, patient=target.objects == 1)
     best = Optimum(
         start.clone(),
         torch.empty(count) if value is None else value.clone(),
         torch.full((count, dim, dim), torch.nan),
         torch.zeros(count, dtype=torch.bool),
     )
-    if value is None:
-        for block, some in target.blocks(torch.arange(count)):
-            best.value[block] = some.log_density(start[block, :, None], jacobian)[:, 0]
-    active, lingered = torch.arange(count), torch.zeros(count, dtype=torch.long)
-    for _ in range(iterations):
-        unfinished = []
-        # Regrouped each time, so that a catalogue's few slow objects share their iterations.
+    left, lingered = np.full(count, iterations), np.zeros(count, int)
+    active = torch.arange(count)
+    while len(active):
+        # Regrouped as climbs end, so that a catalogue's few slow objects share their iterations.
         for block, some in target.blocks(active):
-            u, before = best.u[block], best.value[block]
-            slope, bend = derivatives(some, u)
-            u, reached, decrement, stalled = _advance(
-                some, u, before, slope, bend, jacobian, tolerance
+            u, at = best.u[block], _host(block)
+            heights = best.value[block]
+            if value is None:
+                heights = some.log_density(u.unsqueeze(-1), jacobian)[:, 0]
+            found, left[at], lingered[at] = climbs.together(
+                some, u, _host(heights), left[at], lingered[at], 1 - len(active) / count
             )
-            near = decrement < STALLED_DECREMENT
-            if target.objects > 1:
-                lingered[block] += near & (reached - before < STALLED_DECREMENT / 10)
-                stalled |= lingered[block] > PATIENCE
-            usable = (reached > IMPOSSIBLE / 2) & (slope.sum(1) + bend.sum((1, 2))).isfinite()
-            close = (decrement < tolerance) | (stalled & near)
-            best.u[block], best.value[block], best.curvature[block] = u, reached, bend
-            best.converged[block] = usable & close
-            unfinished.append(block[usable & ~(close | stalled)])
-        if not unfinished or not len(active := torch.cat(unfinished)):
-            break
-        progress("optimising", 1 - len(active) / count)
+            for stored, new in zip(best, found, strict=True):
+                stored[block] = new
+        value, active = best.value, torch.as_tensor(np.flatnonzero(left))
     return best
+
+
+def _host(tensor: Tensor) -> np.ndarray:
+    """What steers a climb is kept in NumPy, whose small operations cost a fifth of torch's."""
+    return tensor.numpy(force=True)
+
+
+class _Climbs(NamedTuple):
+    """The settings of `maximize`."""
+
+    derivatives: Derivatives
+    jacobian: bool
+    tolerance: float
+    patient: bool
+
+    def together(
+        self,
+        target: Target,
+        u: Tensor,
+        value: np.ndarray,
+        left: np.ndarray,
+        lingered: np.ndarray,
+        done: float,
+    ) -> tuple[Optimum, np.ndarray, np.ndarray]:
+        """Step until one of the climbs has no steps `left`, as one that has ended has not."""
+        while True:
+            progress("optimising", done)
+            slope, bend = self.derivatives(target, u)
+            before = value
+            with np.errstate(all="ignore"):
+                u, value, decrement, stalled = self._advance(target, u, value, slope, bend)
+            near = decrement < STALLED_DECREMENT
+            if not self.patient:
+                lingered = lingered + (near & (value - before < STALLED_DECREMENT / 10))
+                stalled |= lingered > PATIENCE
+            usable = (value > IMPOSSIBLE / 2) & np.isfinite(_host(bend.sum((1, 2))))
+            close = (decrement < self.tolerance) | (stalled & near)
+            left = (left - 1) * (usable & ~(close | stalled))
+            if not left.all():
+                converged = torch.as_tensor(usable & close)
+                return Optimum(u, torch.as_tensor(value), bend, converged), left, lingered
+
+    def _advance(
+        self, target: Target, u: Tensor, value: np.ndarray, slope: Tensor, bend: Tensor
+    ) -> tuple[Tensor, np.ndarray, np.ndarray, np.ndarray]:
+        """The next point and its value, the Newton decrement, and where no step could gain."""
+        root, failed = torch.linalg.cholesky_ex(bend)
+        pull = slope.unsqueeze(-1)
+        step = torch.cholesky_solve(pull, root)
+        decrement = np.where(_host(failed), np.inf, _host((pull * step).sum((1, 2))))
+        trial = u.unsqueeze(-1) + _shortened(target, step)
+        reached = _host(target.log_density(trial, self.jacobian))[:, 0]
+        # Close to the top, the gain is lost in the value's rounding, but the step is still good.
+        gain, rounding = reached - value, 1e-13 * abs(value) + 1e-10
+        good = (gain > decrement / 8) | ((decrement < 1e-6) & (gain > -rounding))
+        stalled = good & (gain < self.tolerance / 10)
+        if good.all():
+            return trial.squeeze(-1), reached, decrement, stalled
+        u = torch.where(torch.as_tensor(good[:, None]), trial.squeeze(-1), u)
+        value = np.where(good, reached, value)
+        if len(hard := np.flatnonzero(~good & ~(decrement < self.tolerance))):
+            rows = torch.as_tensor(hard)
+            some = target if len(hard) == len(u) else target.select(rows)
+            steps, rough_decrement = _damped_steps(slope[rows], bend[rows])
+            trials = u[rows].unsqueeze(-1) + _shortened(target, steps)
+            heights = _host(some.log_density(trials, self.jacobian))
+            gain, decrement[hard] = heights.max(1) - value[hard], _host(rough_decrement)
+            stalled[hard] = ~(gain > 1e-3 * rounding[hard] + self.tolerance / 10)
+            better = np.flatnonzero(gain > 0)
+            choice = heights.argmax(1)[better]
+            u[hard[better]], value[hard[better]] = (
+                trials[better, :, choice],
+                heights[better, choice],
+            )
+        return u, value, decrement, stalled
 
 
 def near_mode(target: Target, start: Tensor, iterations: int) -> Optimum:
@@ -128,45 +195,10 @@ def led_in(target: Target, start: Tensor, jacobian: bool, held: Tensor | None = 
     return start
 
 
-def _advance(
-    target: Target,
-    u: Tensor,
-    value: Tensor,
-    slope: Tensor,
-    bend: Tensor,
-    jacobian: bool,
-    tolerance: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The next point and its value, the Newton decrement, and where no step could gain."""
-    root, failed = torch.linalg.cholesky_ex(bend)
-    step = torch.cholesky_solve(slope.unsqueeze(-1), root)
-    decrement = (slope * step[..., 0]).sum(1).masked_fill(failed > 0, torch.inf)
-    trial = u.unsqueeze(-1) + _shortened(target, step)
-    reached = target.log_density(trial, jacobian)[:, 0]
-    # Close to the top, the gain is lost in the rounding of the value, but the step is still good.
-    rounding = 1e-13 * value.abs() + 1e-10
-    good = (reached - value > decrement / 8) | ((decrement < 1e-6) & (reached > value - rounding))
-    stalled = good & (reached - value < tolerance / 10)
-    u, value = torch.where(good[:, None], trial[..., 0], u), torch.where(good, reached, value)
-    hard = (~good & ~(decrement < tolerance)).nonzero().squeeze(1)
-    if len(hard):
-        some = target if len(hard) == len(u) else target.select(hard)
-        steps, decrement[hard] = _damped_steps(slope[hard], bend[hard])
-        trials = u[hard].unsqueeze(-1) + _shortened(target, steps)
-        reached, index = some.log_density(trials, jacobian).max(1)
-        gain = reached - value[hard]
-        stalled[hard] = ~(gain > 1e-3 * rounding[hard] + tolerance / 10)
-        better = gain > 0
-        u[hard[better]] = trials[torch.arange(len(hard)), :, index][better]
-        value[hard[better]] = reached[better]
-    return u, value, decrement, stalled
-
-
 def _shortened(target: Target, steps: Tensor) -> Tensor:
-    limited = target.priors.nonlinear
-    if not limited.any():
+    if not target.priors.saturates:
         return steps
-    longest = steps[:, limited].abs().amax(1, keepdim=True)
+    longest = steps[:, target.priors.nonlinear].abs().amax(1, keepdim=True)
     return steps * (NONLINEAR_STEP / longest).clamp(max=1)
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from steadfit.data import anywhere
 from steadfit.engines.curvature import SATURATED, inverse_root, spread
 from steadfit.estimation.search import Found
-from steadfit.problem.curves import jacobian
 from steadfit.problem.priors import PriorSet
 from steadfit.problem.problem import Problem
 
@@ -28,6 +28,8 @@ class Solution(NamedTuple):
 
 def solution(problem: Problem, found: Found) -> Solution:
     """A block of objects at a time, since the graphs and probes are many times the result."""
+    if problem.objects == 1:
+        return _solved(problem, found)
     pieces = [
         _solved(some, Found(found.optimum.take(block), found.curve_curvature[block], found.firm))
         for block, some in problem.blocks(torch.arange(problem.objects))
@@ -42,27 +44,28 @@ def _solved(problem: Problem, found: Found) -> Solution:
     else:
         root, loose = spread(problem, found.optimum, found.curve_curvature)
     u = found.optimum.u.unsqueeze(-1)
-    with torch.enable_grad():
-        leaf = u.clone().requires_grad_()
-        theta = priors.constrain(leaf)
-        values = problem.public(theta)[:, priors.free_rows]
-        to_theta, to_values = (
-            jacobian(t.transpose(0, 1), leaf).transpose(0, 1) for t in (theta, values)
-        )
-    at_bound = loose & _on_edge(priors, u)
-    loose &= ~at_bound
-    # An intercept is lost with the slope, if it is worked out from it.
-    lost = loose | ((to_values != 0) & loose.unsqueeze(1)).any(2)
-    root = root.masked_fill(at_bound.unsqueeze(-1), 0.0)
-    public_root, undefined = to_values @ root, lost | at_bound
-    cov = (public_root @ public_root.mT).masked_fill(
-        undefined[:, None] | undefined[..., None], torch.nan
-    )
-    cov.diagonal(dim1=1, dim2=2).masked_fill_(lost, torch.inf)
-    curve_lost = lost[:, : problem.curve_dim].any(1).view(-1, 1, 1)
-    curve_root = (to_theta[:, :count] @ root).masked_fill(curve_lost, torch.nan)
-    values = values.detach()[..., 0].masked_fill(lost, torch.nan)
-    return Solution(values, cov, theta.detach(), curve_root, at_bound.any(1), lost.any(1))
+    theta, own = priors.constrain(u), priors.free_rows[: problem.curve_dim]
+    slopes, values = priors.slopes(u), problem.reported(u)[..., 0]
+    mixing = problem.curve.public_slopes(theta[:, :count])
+    mixing = mixing if len(own) == count else mixing[:, own][..., own]
+    at_bound, regular = loose, not anywhere(loose)
+    if not regular:
+        at_bound = loose & _on_edge(priors, u)
+        root = root.masked_fill(at_bound.unsqueeze(-1), 0.0)
+    public_root = slopes * root
+    curve_root = torch.zeros(len(u), count, problem.dim)
+    curve_root[:, own] = public_root[:, : len(own)]
+    public_root[:, : len(own)] = mixing @ public_root[:, : len(own)]
+    cov, lost = public_root @ public_root.mT, loose & ~at_bound
+    if not regular:
+        # An intercept is lost with the slope, if it is worked out from it.
+        lost[:, : len(own)] |= ((mixing != 0) & lost[:, None, : len(own)]).any(2)
+        undefined = lost | at_bound
+        cov.masked_fill_(undefined[:, None] | undefined[..., None], torch.nan)
+        cov.diagonal(dim1=1, dim2=2).masked_fill_(lost, torch.inf)
+        curve_root.masked_fill_(lost[:, : len(own)].any(1).view(-1, 1, 1), torch.nan)
+        values = values.masked_fill(lost, torch.nan)
+    return Solution(values, cov, theta, curve_root, at_bound.any(1), lost.any(1))
 
 
 def _on_edge(priors: PriorSet, u: Tensor) -> Tensor:

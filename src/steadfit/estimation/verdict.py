@@ -74,8 +74,8 @@ def _order(x: Tensor) -> Tensor | slice | None:
 def _featureless(score: Tensor, weight: Tensor) -> bool:
     """Whether no run of 2, 4, 8, ... points departs from the curve by more than noise would."""
     limit = (math.sqrt(2 * math.log(2 * len(score))) + SCAN_MARGIN) ** 2
-    while (end := len(score) // 2 * 2) > 0:
-        score, weight = (values[:end:2] + values[1:end:2] for values in (score, weight))
-        if not torch.addcmul(weight, score, score, value=-1 / limit).min() >= 0:
-            return False
-    return True
+    sums, runs = torch.stack([score, weight]), []
+    while (end := sums.shape[1] // 2 * 2) > 0:
+        runs.append(sums := sums[:, :end:2] + sums[:, 1:end:2])
+    score, weight = torch.cat(runs, 1) if runs else sums
+    return bool(torch.addcmul(weight, score, score, value=-1 / limit).min() >= 0)

@@ -52,6 +52,10 @@ class Curve:
         """The parameters as the user knows them."""
         return theta
 
+    def public_slopes(self, theta: Tensor) -> Tensor:
+        """d public / d theta for one draw, (objects or 1, parameters, parameters)."""
+        return torch.eye(len(self.names)).unsqueeze(0)
+
     def default_priors(self, centre: Tensor, spread: Tensor) -> dict[str, Distribution]:
         """Weak priors on `theta`, for y with that centre and spread."""
         return {}
@@ -93,6 +97,11 @@ class FunctionCurve(Curve):
 
     def evaluate(self, inputs: Tensor, theta: Tensor) -> Tensor:
         objects, _, draws = theta.shape
+        if self.function.elementwise and inputs.ndim == 2:
+            values = theta.transpose(0, 1).contiguous().unbind()
+            curve = self.function.broadcast(_by_point(inputs), values)
+            full = curve.shape[1:] == (objects, draws)  # Not so if every parameter is fixed.
+            return curve if full else curve.expand(-1, objects, draws).contiguous()
         values = theta.transpose(0, 1).flatten(1)
         if len(inputs) == 1:
             output = self.function((inputs[0],), values)
@@ -100,11 +109,36 @@ class FunctionCurve(Curve):
             output = self.function((inputs.repeat_interleave(draws, 0),), values, paired=True)
         return output.T.contiguous().view(-1, objects, draws)
 
-    def at_own_points(self, inputs: Tensor, theta: Tensor) -> Tensor:
-        """The model (points, objects, 1), where each point has its own draw of `theta`."""
-        x = inputs.expand(len(theta), *inputs.shape[1:]).flatten(0, 1).unsqueeze(1)
-        output = self.function((x,), theta.transpose(0, 1).flatten(1), paired=True)
-        return output.view(len(theta), -1).T.contiguous().unsqueeze(-1)
+    @property
+    def by_point(self) -> bool:
+        """Whether `with_slopes` applies."""
+        function = self.function
+        return function.by_point or (
+            function.elementwise and len(function.constants) < len(self.names)
+        )
+
+    def with_slopes(self, inputs: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """For one draw, the model (points, objects, 1) and its slopes (parameters, points, objects).
+
+        With a copy of the parameters for each point, one backward pass gives them all.
+        """
+        copies = theta.permute(1, 2, 0).contiguous().expand(-1, inputs.shape[1], -1)
+        with torch.enable_grad():
+            if self.function.elementwise:
+                leaves = [copy.requires_grad_() for copy in copies.detach().unbind()]
+                mean = self.function.broadcast(inputs.T.contiguous(), leaves)
+                slopes = torch.autograd.grad(mean.sum(), leaves, materialize_grads=True)
+                return mean.detach().unsqueeze(-1), torch.stack(slopes)
+            leaf = copies.flatten(1).detach().requires_grad_()
+            x = inputs.expand(len(theta), *inputs.shape[1:]).transpose(0, 1).flatten(0, 1)
+            mean = self.function((x.unsqueeze(1),), leaf, paired=True)
+            slopes = derivative(mean.sum(), leaf).view(copies.shape)
+        return mean.detach().view(-1, len(theta), 1), slopes
+
+
+def _by_point(inputs: Tensor) -> Tensor:
+    """One x for each point, as (points, objects or 1, 1)."""
+    return inputs.T.contiguous().unsqueeze(-1)
 
 
 @dataclass(kw_only=True)
@@ -181,6 +215,9 @@ class LinearCurve(Curve):
     def public(self, theta: Tensor) -> Tensor:
         return self.to_public @ theta
 
+    def public_slopes(self, theta: Tensor) -> Tensor:
+        return self.to_public
+
     def _scale(self, theta: Tensor, row: int) -> Tensor:
         return self.to_public[:, row, row, None]
 
@@ -255,7 +292,7 @@ class ScaledCurve(Curve):
 
     def evaluate(self, inputs: Tensor, theta: Tensor) -> Tensor:
         amplitude = theta[:, 0] if self._rescaled else theta[:, 0] * self._scale(theta, 0)
-        return self._call(inputs.T.contiguous().unsqueeze(-1), amplitude, theta)
+        return self._call(_by_point(inputs), amplitude, theta)
 
     def _scale(self, theta: Tensor, row: int) -> Tensor:
         if row or self.pivot is None:
@@ -264,6 +301,13 @@ class ScaledCurve(Curve):
 
     def public(self, theta: Tensor) -> Tensor:
         return torch.cat([(theta[:, 0] * self._scale(theta, 0)).unsqueeze(1), theta[:, 1:]], 1)
+
+    def public_slopes(self, theta: Tensor) -> Tensor:
+        slopes = super().public_slopes(theta).repeat(len(theta), 1, 1)
+        with torch.enable_grad():
+            leaf = theta.detach().requires_grad_()
+            slopes[:, 0] = derivative(self.public(leaf)[:, 0].sum(), leaf)[..., 0]
+        return slopes
 
     def default_priors(self, centre: Tensor, spread: Tensor) -> dict[str, Distribution]:
         width = PRIOR_WIDTH * torch.hypot(centre, spread)

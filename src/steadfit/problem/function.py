@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from steadfit.errors import InputError
+from steadfit.problem.elementwise import trace
 from steadfit.problem.signature import model_name
 from steadfit.problem.watch import Watch
 
@@ -34,8 +35,8 @@ class SlowModelWarning(UserWarning):
 class ModelFunction:
     """A user's function, batched by `vmap` or, where that fails, by a loop.
 
-    It is never simply broadcast: a model with a sum inside would then give wrong values of the
-    right shape. `inputs` is x followed by any arguments in `input_names`.
+    Broadcasting is quicker, but a model with a sum inside would then give wrong values of the right
+    shape, so it is kept for those seen to be `elementwise`. `inputs` is x followed by any arguments in `input_names`.
     """
 
     function: Callable[..., Any]
@@ -55,6 +56,14 @@ class ModelFunction:
     """The largest temporary of one call, in elements for each element of the output."""
     work: float = 1.0
     """All elements computed by one call, for each element of the output."""
+
+    def __post_init__(self) -> None:
+        # Not a field, and so not saved: the function given to `load` may be written another way.
+        self.elementwise = False
+
+    def broadcast(self, x: Tensor, values: Sequence[Tensor]) -> Tensor:
+        """An `elementwise` model, for a tensor of each parameter that broadcasts against x."""
+        return self.function(x, **dict(zip(self.names, values, strict=True)) | self.constants)
 
     def once(self, inputs: Sequence[Tensor], values: Tensor | Sequence[Tensor]) -> Tensor:
         """The model at one set of parameters."""
@@ -123,6 +132,9 @@ class ModelFunction:
     def examine(self, x: Tensor, values: Tensor) -> None:
         """`probe` a curve on some of the points, and find out whether it is `pointwise`."""
         some = x[:: -(-len(x) // PROBE_POINTS)]
+        self.elementwise = x.ndim == 1 and self._is_elementwise(some, values)
+        if self.elementwise:
+            return
         try:
             self.probe((some,), values, (len(some),))
             self.pointwise = self._is_pointwise(some, values)
@@ -133,6 +145,14 @@ class ModelFunction:
             pass  # It may hold an array as long as the whole data.
         self.pointwise = False
         self.probe((x,), values[:, :2], (len(x),))
+
+    def _is_elementwise(self, x: Tensor, values: Tensor) -> bool:
+        named = zip(self.names, values[:, 0].unbind(), strict=True)
+        free = {name: value for name, value in named if name not in self.constants}
+        if (seen := trace(self.function, x, free, self.constants)) is not None:
+            self.pointwise, self.work = True, seen.work
+            self.periodic = tuple(name for name in self.names if name in seen.periodic)
+        return seen is not None
 
     def _is_pointwise(self, x: Tensor, values: Tensor) -> bool:
         """Whether each third of the points gives the same alone, and a NaN in x stays in its place.

@@ -24,23 +24,20 @@ JACOBIAN_ELEMENTS = 2**21
 def linearised(problem: "Problem", u: Tensor) -> tuple[Tensor, Tensor]:
     """The curve (points, objects, 1) at u, and J (the curve's numbers, points, objects or 1)."""
     curve, count, (x, *sides) = problem.curve, problem.curve_dim, problem.inputs
-    by_point = isinstance(curve, FunctionCurve) and curve.function.by_point and not sides
-    with torch.enable_grad():
-        leaf = u.unsqueeze(-1).expand(-1, -1, problem.points if by_point else 1).requires_grad_()
-        theta = problem.split(leaf)[0]
-        if by_point:
-            # With a copy of the parameters for each point, one backward pass gives all of J.
-            assert isinstance(curve, FunctionCurve)
-            mean = curve.at_own_points(x, theta)
-            return mean.detach(), derivative(mean.sum(), leaf)[:, :count].permute(1, 2, 0)
-        if isinstance(curve, LinearCurve) and not sides:
-            rows = problem.priors.free_rows[:count]
-            columns = (x if count == x.shape[2] else x[..., rows]).permute(2, 1, 0)
-            if not problem.priors.identity:
-                columns = columns * derivative(theta.sum(), leaf)[:, :count].permute(1, 2, 0)
-            return curve.evaluate(x, theta.detach()), columns
-        mean = problem.curve_at(theta)[0]
-    return mean.detach(), jacobian(mean, leaf, count).permute(2, 0, 1)
+    point = u.unsqueeze(-1)
+    if isinstance(curve, FunctionCurve) and curve.by_point and not sides:
+        mean, columns = curve.with_slopes(x, problem.split(point)[0])
+    elif isinstance(curve, LinearCurve) and not sides:
+        mean, columns = curve.evaluate(x, problem.split(point)[0]), x.permute(2, 1, 0)
+    else:
+        with torch.enable_grad():
+            mean = problem.curve_at(problem.split(point.requires_grad_())[0])[0]
+        return mean.detach(), jacobian(mean, point, count).permute(2, 0, 1)
+    if count < len(columns):
+        columns = columns[problem.priors.free_rows[:count]]
+    if not all(problem.priors.unchanged[:count]):
+        columns = columns * problem.priors.slopes(point)[:, :count].permute(1, 2, 0)
+    return mean, columns
 
 
 def normal_equations(columns: Tensor, score: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +62,8 @@ def prior_derivatives(problem: "Problem", u: Tensor, jacobian: bool) -> tuple[Te
 def in_groups(problem: "Problem", u: Tensor) -> tuple[Tensor, ...]:
     """The points u (starts, dim), split so that each group's Jacobian is small in memory."""
     elements = problem.size * problem.dim
-    return u.split(max(JACOBIAN_ELEMENTS // elements, 1)) if problem.objects == 1 else (u,)
+    most = max(JACOBIAN_ELEMENTS // elements, 1)
+    return u.split(most) if problem.objects == 1 and u.shape[0] > most else (u,)
 
 
 def gauss_newton(problem: "Problem", u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:

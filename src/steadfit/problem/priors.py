@@ -172,8 +172,9 @@ class PriorSet:
         self.blocks = [merged(list(run)) for _, run in groupby(blocks, kind)]
         self.affine = [block.affine for block in blocks if block.width]
         """For each free parameter, whether its value is linear in its unconstrained number."""
-        self.identity = all(isinstance(block, Flat) for block in blocks)
-        """Whether `u` is the values themselves."""
+        self.unchanged = [isinstance(block, Flat) for block in blocks if block.width]
+        """For each free parameter, whether its value is its unconstrained number."""
+        self.saturates = any(block.nonlinear for block in blocks)
         self.flat = all(
             isinstance(block, Flat | Folded | Fixed) or getattr(block, "prior", True) is None
             for block in blocks
@@ -187,6 +188,14 @@ class PriorSet:
     def constrain(self, u: Tensor) -> Tensor:
         """The parameters' values."""
         return _joined([block.constrain(piece) for block, piece in self._split(u)])
+
+    def slopes(self, u: Tensor) -> Tensor:
+        """The derivative of each free parameter's value in its own number, in the shape of `u`."""
+        if all(self.unchanged):
+            return torch.ones_like(u)
+        with torch.enable_grad():
+            leaf = u.detach().requires_grad_()
+            return torch.autograd.grad(self.constrain(leaf).sum(), leaf)[0]
 
     def named(self, u: Tensor) -> dict[str, Tensor]:
         """The parameters' values by name, each (objects, draws)."""

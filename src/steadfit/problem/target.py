@@ -1,6 +1,7 @@
 """What an engine sees: a batched log density over unconstrained numbers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Self
 
 import torch
@@ -121,7 +122,7 @@ class Target:
         """The given objects, in groups that are quick to evaluate at `draws` points each."""
         elements = CACHE_ELEMENTS if objects.is_cpu else GPU_ELEMENTS
         step = max(elements // (self.size * draws), least if self.size <= 2**14 else 1)
-        for block in objects.split(step) if len(objects) else ():
+        for block in objects.split(step) if len(objects) > step else [objects][: len(objects)]:
             yield block, self.select(block)
 
     def chunks(self, u: Tensor) -> Iterator[slice]:
@@ -144,14 +145,21 @@ class Target:
         """`log_likelihood` for any number of draws, with failures made `IMPOSSIBLE`."""
         if self.objects == 1 and u.shape[0] > 1:
             return self.likelihood(_as_draws(u)).view(u.shape[0], -1)
-        total = torch.zeros_like(u[:, 0])
-        for part in self.parts():
-            for chunk in part.chunks(u):
-                total[:, chunk] += part.log_likelihood(u[..., chunk])
-        return possible(total)
+        return possible(reduce(torch.add, (part._in_chunks(u) for part in self.parts())))
+
+    def _in_chunks(self, u: Tensor) -> Tensor:
+        chunks = list(self.chunks(u)) if u.shape[2] > 1 else ()
+        if len(chunks) <= 1:
+            return self.log_likelihood(u)
+        total = torch.empty_like(u[:, 0])
+        for chunk in chunks:
+            total[:, chunk] = self.log_likelihood(u[..., chunk])
+        return total
 
     def log_density(self, u: Tensor, jacobian: bool = True) -> Tensor:
         """Prior and likelihood together."""
+        if not jacobian and self.priors.flat:
+            return self.likelihood(u)
         return possible(self.log_prior(u, jacobian)) + self.likelihood(u)
 
     def highest(self, u: Tensor, jacobian: bool = True) -> Tensor:

@@ -5,25 +5,21 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+PERIODIC = frozenset(
+    {"sin", "cos", "tan", "polar", "sinc", "special_sinc", "special_bessel_j0", "special_bessel_j1"}
+    | {"remainder", "fmod", "frac", "floor", "ceil", "round", "trunc", "floor_divide"}
+    | {"mod", "rmod", "floordiv", "rfloordiv"}
+)
+
+
+def is_periodic(operation: str) -> bool:
+    return operation.strip("_") in PERIODIC
+
 
 class Watch(TorchFunctionMode):
     """Counts the elements that a model computes, and sees if it cuts the graph or repeats."""
 
     CUTS = frozenset({"item", "__float__", "tolist", "numpy", "__array__", "detach", "tensor"})
-    PERIODIC = frozenset(
-        {
-            "sin",
-            "cos",
-            "tan",
-            "polar",
-            "sinc",
-            "special_sinc",
-            "special_bessel_j0",
-            "special_bessel_j1",
-        }
-        | {"remainder", "fmod", "frac", "floor", "ceil", "round", "trunc", "floor_divide"}
-        | {"mod", "rmod", "floordiv", "rfloordiv"}
-    )
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,7 +37,7 @@ class Watch(TorchFunctionMode):
             self.cut |= _tracked(args)
         tensors = [arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Tensor)]
         rotates = name == "exp" and any(tensor.is_complex() for tensor in tensors)
-        if name.strip("_") in self.PERIODIC or rotates:
+        if is_periodic(name) or rotates:
             self.phases += [tensor for tensor in tensors if tensor.requires_grad]
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor):

@@ -131,6 +131,9 @@ class Predictor:
             # Only least_squares takes such a model, and only if it is linear.
             system: Any = linear_system(self.curve, Observations(torch.zeros(1, 1, 1)), inputs)
             return self._curves(inputs, self.theta)[..., 0], system.design(slice(None))
+        if isinstance(self.curve, FunctionCurve) and self.curve.by_point:
+            value, slopes = self.curve.with_slopes(inputs, self.theta)
+            return value[..., 0].T, slopes.permute(2, 0, 1)
         with torch.enable_grad():
             leaf = self.theta.clone().requires_grad_()
             value = self.curve.evaluate(inputs, leaf)
