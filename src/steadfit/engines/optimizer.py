@@ -183,7 +183,7 @@ def led_in(target: Target, start: Tensor, jacobian: bool, held: Tensor | None = 
     beta = 1 / misfit.masked_fill(misfit > -IMPOSSIBLE / 2, 1.0).amax().clamp(1, 1e40).view(1, 1)
 
     def derivatives(bridge: Target, u: Tensor) -> tuple[Tensor, Tensor]:
-        slope, bend = bridge.rough_hessian(u, jacobian)
+        slope, bend = bridge.scouting_hessian(u, jacobian)
         return (slope, bend) if held is None else holding(held, slope, bend)
 
     while (beta := 10 * beta) < 1:

@@ -1,6 +1,7 @@
 """Challenging an optimum with climbs from other starts."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -67,6 +68,7 @@ def _climbed(
     starts = candidates.gather(2, chosen.unsqueeze(1).expand(-1, dim, -1)).mT.flatten(0, 1)
     repeated = problem.select(torch.arange(objects).repeat_interleave(climbs))
     iterations = 20 if derivatives else 40
+    derivatives = derivatives or partial(Problem.scouting_hessian, jacobian=False)
     ends = maximize(
         repeated, starts, derivatives=derivatives, tolerance=1e-4, iterations=iterations
     )

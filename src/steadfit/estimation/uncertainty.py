@@ -45,7 +45,7 @@ def _solved(problem: Problem, found: Found) -> Solution:
         root, loose = spread(problem, found.optimum, found.curve_curvature)
     u = found.optimum.u.unsqueeze(-1)
     theta, own = priors.constrain(u), priors.free_rows[: problem.curve_dim]
-    slopes, values = priors.slopes(u), problem.reported(u)[..., 0]
+    slopes, values = priors.derivatives(u)[0], problem.reported(u)[..., 0]
     mixing = problem.curve.public_slopes(theta[:, :count])
     mixing = mixing if len(own) == count else mixing[:, own][..., own]
     at_bound, regular = loose, not anywhere(loose)

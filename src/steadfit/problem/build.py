@@ -8,13 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Normal, constraints
+from torch.distributions import Normal
 
 from steadfit import models
 from steadfit.data import Data, anywhere
 from steadfit.data.chunked import ChunkedCatalogue
 from steadfit.errors import InputError, NoDataError
-from steadfit.problem.coordinates import Block, Flat, Folded, General, bounds, true_support
+from steadfit.problem.coordinates import (
+    Block,
+    Flat,
+    Folded,
+    Fraction,
+    Positive,
+    bounds,
+    true_support,
+)
 from steadfit.problem.curves import PRIOR_WIDTH, Curve, FunctionCurve, LinearCurve, ScaledCurve
 from steadfit.problem.function import ModelFunction
 from steadfit.problem.noise import Noise
@@ -107,14 +115,14 @@ class Setup:
     def _flat_block(self, name: str) -> Block:
         if name in self.curve.names:
             positive = name == "temperature" and isinstance(self.curve, ScaledCurve)
-            return General(constraints.positive) if positive else Flat()
+            return Positive() if positive else Flat()
         if name == "outlier_fraction":
-            return General(constraints.unit_interval)
+            return Fraction()
         if name.endswith("_mean"):
             return Flat()
         variance = self.rows.variance
         has_noise = name == "x_scale" or (variance is not None and bool(variance.all()))
-        return Folded() if has_noise else General(constraints.positive)
+        return Folded() if has_noise else Positive()
 
     def _problem(self, priors: PriorSet, trial: Tensor) -> Problem:
         pointwise = self.probe(trial)

@@ -34,7 +34,7 @@ def applies(problem: "Problem") -> bool:
 def consensus(problem: "Problem", u: Tensor) -> Tensor:
     """Points (objects, dim, FITS): such curves, linearised about u, each with its own outliers."""
     rows, count = problem.rows, problem.curve_dim
-    mean, columns = linearised(problem, u)
+    mean, columns = linearised(problem, u, problem.split(u.unsqueeze(-1))[0])
     present = torch.ones_like(mean) if rows.weight is None else rows.weight.expand_as(mean)
     variance = rows.y.new_ones(1, 1, 1) if rows.variance is None else rows.variance
     # From here on: (objects, fits, points).

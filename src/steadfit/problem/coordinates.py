@@ -5,6 +5,7 @@ share a block, so a hundred normal priors cost no more operations than one.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -16,6 +17,24 @@ from torch.nn.functional import logsigmoid
 
 from steadfit import likelihoods
 from steadfit.problem.objects import pick_distribution, picked
+
+Pair = tuple[Tensor, Tensor]
+
+
+def _by_autograd(function: Callable[[Tensor], Tensor], u: Tensor) -> Pair:
+    """The first two derivatives of an elementwise function, at ten times a closed form's cost."""
+    found = []
+    with torch.enable_grad():
+        values = function(leaf := u.detach().requires_grad_())
+        for _ in range(2):
+            if values.requires_grad:
+                values = torch.autograd.grad(
+                    values.sum(), leaf, None, True, True, materialize_grads=True
+                )[0]
+            else:
+                values = torch.zeros_like(u)
+            found.append(values.detach())
+    return found[0], found[1]
 
 
 def standard_normal(*shape: int) -> Tensor:
@@ -55,6 +74,16 @@ class Block:
     def log_prob(self, u: Tensor) -> Tensor:
         return self.log_jacobian(u)
 
+    def derivatives(self, u: Tensor) -> Pair:
+        """The first two of `constrain`."""
+        return torch.ones_like(u), torch.zeros_like(u)
+
+    def prior_derivatives(self, u: Tensor, jacobian: bool) -> Pair:
+        """The first two of `log_prob` or, without the `jacobian`, of what `log_jacobian` leaves."""
+        if jacobian:
+            return _by_autograd(self.log_prob, u)
+        return torch.zeros_like(u), torch.zeros_like(u)
+
     def sample(self, objects: int, draws: int) -> Tensor:
         raise NotImplementedError("a flat prior cannot be sampled")
 
@@ -84,6 +113,61 @@ class Folded(Block):
 
     def constrain(self, u: Tensor) -> Tensor:
         return torch.where(u < 0, -u, u)
+
+    def derivatives(self, u: Tensor) -> Pair:
+        return torch.ones_like(u).copysign_(u), torch.zeros_like(u)
+
+
+@dataclass
+class Positive(Block):
+    """Any positive number, in logarithms."""
+
+    @property
+    def nonlinear(self) -> bool:
+        return True
+
+    def constrain(self, u: Tensor) -> Tensor:
+        return u.exp()
+
+    def unconstrain(self, value: Tensor) -> Tensor:
+        return value.log()
+
+    def log_jacobian(self, u: Tensor) -> Tensor:
+        return u
+
+    def derivatives(self, u: Tensor) -> Pair:
+        value = u.exp()
+        return value, value
+
+
+@dataclass
+class Fraction(Block):
+    """Any number strictly between 0 and 1, in logits."""
+
+    @property
+    def nonlinear(self) -> bool:
+        return True
+
+    def constrain(self, u: Tensor) -> Tensor:
+        return u.sigmoid().clamp(*_INSIDE)
+
+    def unconstrain(self, value: Tensor) -> Tensor:
+        return value.clamp(*_INSIDE).logit()
+
+    def log_jacobian(self, u: Tensor) -> Tensor:
+        return 2 * logsigmoid(u) - u
+
+    def derivatives(self, u: Tensor) -> Pair:
+        return _sigmoid_derivatives(u)
+
+
+_INSIDE = torch.finfo(torch.float64).tiny, 1 - torch.finfo(torch.float64).eps
+
+
+def _sigmoid_derivatives(u: Tensor) -> Pair:
+    above, below = u.sigmoid(), (-u).sigmoid()
+    first = above * below
+    return first, first * (below - above)
 
 
 @dataclass
@@ -130,6 +214,16 @@ class Gaussian(Block):
 
     def log_prob(self, u: Tensor) -> Tensor:
         return likelihoods.gaussian_residual(u)
+
+    def derivatives(self, u: Tensor) -> Pair:
+        if not self.logarithmic:
+            return self.scale.expand_as(u), torch.zeros_like(u)
+        first = self.scale * self.constrain(u)
+        return first, self.scale * first
+
+    def prior_derivatives(self, u: Tensor, jacobian: bool) -> Pair:
+        tilted = self.logarithmic and not jacobian
+        return -u - self.scale if tilted else -u, torch.full_like(u, -1.0)
 
     def sample(self, objects: int, draws: int) -> Tensor:
         return standard_normal(objects, self.width, draws)
@@ -179,6 +273,21 @@ class Logistic(Block):
     def log_prob(self, u: Tensor) -> Tensor:
         return self.log_norm + (self.alpha + self.beta) * logsigmoid(u) - self.beta * u
 
+    def derivatives(self, u: Tensor) -> Pair:
+        first, second = (self.span * slope for slope in _sigmoid_derivatives(u))
+        if not self.logarithmic:
+            return first, second
+        value = self.constrain(u)
+        return value * first, value * torch.addcmul(second, first, first)
+
+    def prior_derivatives(self, u: Tensor, jacobian: bool) -> Pair:
+        alpha, beta = (self.alpha, self.beta) if jacobian else (self.alpha - 1, self.beta - 1)
+        slope, bend = _sigmoid_derivatives(u)
+        first, second = alpha * (-u).sigmoid() - beta * u.sigmoid(), -(alpha + beta) * slope
+        if self.logarithmic and not jacobian:
+            return first - self.span * slope, second - self.span * bend
+        return first, second
+
     def sample(self, objects: int, draws: int) -> Tensor:
         shape = (objects, self.width, draws)
         first, second = (
@@ -190,12 +299,12 @@ class Logistic(Block):
 
 @dataclass
 class General(Block):
-    """One parameter with any continuous prior, or with none but a restricted range."""
+    """One parameter with any continuous prior."""
 
-    support: Constraint
-    prior: Distribution | None = None
+    prior: Distribution
 
     def __post_init__(self) -> None:
+        self.support = true_support(self.prior)
         self.transform = biject_to(self.support)
 
     @property
@@ -214,24 +323,25 @@ class General(Block):
         return self.transform.log_abs_det_jacobian(u, self.transform(u)).transpose(0, 2)
 
     def log_prob(self, u: Tensor) -> Tensor:
-        if self.prior is None:
-            return self.log_jacobian(u)
-        value = self.transform(u.transpose(0, 2))
-        return self.prior.log_prob(value).transpose(0, 2) + self.log_jacobian(u)
+        return self._density(u) + self.log_jacobian(u)
+
+    def _density(self, u: Tensor) -> Tensor:
+        return self.prior.log_prob(self.transform(u.transpose(0, 2))).transpose(0, 2)
+
+    def derivatives(self, u: Tensor) -> Pair:
+        return _by_autograd(self.constrain, u)
+
+    def prior_derivatives(self, u: Tensor, jacobian: bool) -> Pair:
+        return _by_autograd(self.log_prob if jacobian else self._density, u)
 
     def sample(self, objects: int, draws: int) -> Tensor:
-        if self.prior is None:
-            return super().sample(objects, draws)
         shape = (draws, objects) if self.prior.batch_shape.numel() == 1 else (draws,)
         value = self.prior.sample(shape).reshape(draws, 1, objects).transpose(0, 2)
         bound = -math.log(torch.finfo(value.dtype).tiny)
         return self.unconstrain(value).nan_to_num(posinf=bound, neginf=-bound)
 
     def select(self, objects: Tensor) -> Self:
-        if self.prior is None:
-            return self
-        prior = pick_distribution(self.prior, objects)
-        return type(self)(true_support(prior), prior)
+        return type(self)(pick_distribution(self.prior, objects))
 
 
 def bounds(support: Constraint) -> list[Tensor]:

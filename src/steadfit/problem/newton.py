@@ -5,14 +5,16 @@ JᵀWJ, with a weight W for each point. That leaves out the curve's own second d
 Gauss-Newton approximation), and is exact for a curve that is linear in the unconstrained numbers.
 """
 
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import reduce
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from steadfit.problem import scores
+from steadfit.problem.coordinates import Pair
 from steadfit.problem.curves import FunctionCurve, LinearCurve, jacobian
-from steadfit.problem.target import derivative
 
 if TYPE_CHECKING:
     from steadfit.problem.problem import Problem
@@ -21,14 +23,17 @@ JACOBIAN_ELEMENTS = 2**21
 """Starts on one object are taken a few at a time, so that their Jacobians stay below this."""
 
 
-def linearised(problem: "Problem", u: Tensor) -> tuple[Tensor, Tensor]:
-    """The curve (points, objects, 1) at u, and J (the curve's numbers, points, objects or 1)."""
+def linearised(problem: "Problem", u: Tensor, theta: Tensor) -> Pair:
+    """The curve (points, objects, 1) at u, and J (the curve's numbers, points, objects or 1).
+
+    `theta` is the curve's parameters at u.
+    """
     curve, count, (x, *sides) = problem.curve, problem.curve_dim, problem.inputs
     point = u.unsqueeze(-1)
     if isinstance(curve, FunctionCurve) and curve.by_point and not sides:
-        mean, columns = curve.with_slopes(x, problem.split(point)[0])
+        mean, columns = curve.with_slopes(x, theta)
     elif isinstance(curve, LinearCurve) and not sides:
-        mean, columns = curve.evaluate(x, problem.split(point)[0]), x.permute(2, 1, 0)
+        mean, columns = curve.evaluate(x, theta), x.permute(2, 1, 0)
     else:
         with torch.enable_grad():
             mean = problem.curve_at(problem.split(point.requires_grad_())[0])[0]
@@ -36,7 +41,7 @@ def linearised(problem: "Problem", u: Tensor) -> tuple[Tensor, Tensor]:
     if count < len(columns):
         columns = columns[problem.priors.free_rows[:count]]
     if not all(problem.priors.unchanged[:count]):
-        columns = columns * problem.priors.slopes(point)[:, :count].permute(1, 2, 0)
+        columns = columns * problem.priors.derivatives(point)[0][:, :count].permute(1, 2, 0)
     return mean, columns
 
 
@@ -50,49 +55,57 @@ def normal_equations(columns: Tensor, score: Tensor, weight: Tensor) -> tuple[Te
     return (rows @ score.T.unsqueeze(-1))[..., 0], (rows * weight.T.unsqueeze(1)) @ rows.mT
 
 
-def prior_derivatives(problem: "Problem", u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
-    """The prior's gradient, and the diagonal of minus its Hessian, which is all there is of it."""
-    with torch.enable_grad():
-        leaf = u.unsqueeze(-1).clone().requires_grad_()
-        first = derivative(problem.log_prior(leaf, jacobian).sum(), leaf, create_graph=True)
-        second = derivative(first.sum(), leaf)
-    return first.detach()[..., 0], -second[..., 0]
+def summed(
+    derivatives: Callable[[Any, Tensor], Pair],
+    problem: "Problem",
+    u: Tensor,
+    jacobian: bool,
+    concave: bool = False,
+) -> Pair:
+    """The prior's derivatives, plus the likelihood's from each part of the data.
 
-
-def in_groups(problem: "Problem", u: Tensor) -> tuple[Tensor, ...]:
-    """The points u (starts, dim), split so that each group's Jacobian is small in memory."""
-    elements = problem.size * problem.dim
-    most = max(JACOBIAN_ELEMENTS // elements, 1)
-    return u.split(most) if problem.objects == 1 and u.shape[0] > most else (u,)
-
-
-def gauss_newton(problem: "Problem", u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
-    """The gradient at u (objects, dim) and the curvature, under any noise of independent points."""
-    slope, diagonal = prior_derivatives(problem, u, jacobian)
-    bend = torch.diag_embed(diagonal)
+    With `concave`, a prior that curves upwards is counted as curving down.
+    """
+    totals = []
     for part in problem.parts():
-        pieces = zip(*map(partial(_with_any_noise, part), in_groups(part, u)), strict=True)
-        slope, bend = (old + torch.cat(new) for old, new in zip((slope, bend), pieces, strict=True))
+        most = max(JACOBIAN_ELEMENTS // (part.size * part.dim), 1)
+        if part.objects > 1 or u.shape[0] <= most:
+            totals.append(derivatives(part, u))
+        else:
+            slopes, bends = zip(*(derivatives(part, some) for some in u.split(most)), strict=True)
+            totals.append((torch.cat(slopes), torch.cat(bends)))
+    if jacobian or not problem.priors.flat:
+        first, second = problem.priors.prior_derivatives(u.unsqueeze(-1), jacobian)
+        diagonal = second.abs() if concave else -second
+        totals.append((first[..., 0], torch.diag_embed(diagonal[..., 0])))
+    slope, bend = (reduce(torch.add, terms) for terms in zip(*totals, strict=True))
     return slope, bend
 
 
-def _with_any_noise(problem: "Problem", u: Tensor) -> tuple[Tensor, Tensor]:
-    mean, columns = linearised(problem, u)
-    count, bend = problem.curve_dim, torch.zeros(len(u), problem.dim, problem.dim)
-    with torch.enable_grad():
-        leaves = mean.requires_grad_(), u.unsqueeze(-1).clone().requires_grad_()
-        values = problem.split(leaves[1])[1]
-        terms = problem.combine(problem.noise.components(problem.rows, mean, None, values), values)
-        differentiate = partial(torch.autograd.grad, inputs=leaves, materialize_grads=True)
-        score, slope = differentiate(problem.rows.total(terms).sum(), create_graph=True)
-        weight = -derivative(score.sum(), mean, keep_graph=True)
-        second = [differentiate(total, retain_graph=True) for total in slope.sum((0, 2))[count:]]
-    slope = slope.detach()[..., 0].clone()
-    slope[:, :count], bend[:, :count, :count] = normal_equations(
-        columns, score.detach()[..., 0], weight[..., 0]
-    )
-    for row, (mixed, own) in enumerate(second, count):
-        bend[:, row] = -own[..., 0]
-        across = (columns.permute(2, 0, 1) @ mixed.transpose(0, 1))[..., 0]
-        bend[:, row, :count] = bend[:, :count, row] = -across
-    return slope, bend
+def gauss_newton(problem: "Problem", u: Tensor, jacobian: bool) -> Pair:
+    """The gradient at u (objects, dim) and the curvature, under any noise of independent points."""
+    return summed(_with_any_noise, problem, u, jacobian)
+
+
+def _with_any_noise(problem: "Problem", u: Tensor) -> Pair:
+    priors, count, point = problem.priors, problem.curve_dim, u.unsqueeze(-1)
+    theta, values = problem.split(point)
+    mean, columns = linearised(problem, u, theta)
+    found = scores.scores(problem.noise, problem.rows, mean, values, problem.beta)
+    slope, bend = normal_equations(columns, found.score.T, found.weight.T)
+    if problem.dim == count:
+        return slope, bend
+    across, own_slope, own = found.across @ columns.permute(2, 1, 0), found.slope, found.bend
+    free = [row - len(problem.curve.names) for row in priors.free_rows[count:]]
+    if len(free) < len(values):
+        across, own_slope, own = across[:, free], own_slope[:, free], own[:, free][..., free]
+    stretches, curls = (slopes[:, count:].unbind(1) for slopes in priors.derivatives(point))
+    chained = [
+        scores.chained(name, values[name], stretch, curl, problem.beta)
+        for name, stretch, curl in zip(priors.free[count:], stretches, curls, strict=True)
+    ]
+    first, second = (torch.cat(slopes, 1) for slopes in zip(*chained, strict=True))
+    column = first.unsqueeze(-1)
+    across, own = across * column, own * column * column.mT - torch.diag_embed(own_slope * second)
+    bend = torch.cat([torch.cat([bend, across.mT], 2), torch.cat([across, own], 2)], 1)
+    return torch.cat([slope, own_slope * first], 1), bend

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Beta, Distribution, HalfCauchy, HalfNormal, LogNormal, Normal
 
 from steadfit import likelihoods
-from steadfit.data import Data
+from steadfit.data import Data, anywhere
 from steadfit.errors import InputError, require_choice
 from steadfit.problem.observations import Observations
 from steadfit.problem.scales import Scales, scales
@@ -64,11 +64,11 @@ class Noise:
             not scatter
             and data.has_limits
             and data.yerr is not None
-            and (data.yerr[data.valid] == 0).any()
+            and anywhere((data.yerr == 0) & data.valid)
         ):
             raise InputError("A limit with no noise needs scatter=True, or a yerr on its row.")
         background = outliers if isinstance(outliers, str) else "hogg" if outliers else None
-        has_xerr = data.xerr is not None and bool(data.xerr[data.valid].any())
+        has_xerr = data.xerr is not None and anywhere((data.xerr != 0) & data.valid)
         return cls(scatter, background, x_population if has_xerr else None)
 
     @property
@@ -134,14 +134,22 @@ class Noise:
         if slope is not None:
             residual, from_x, log_x = self._with_x_errors(rows, residual, slope, values)
             extra = from_x if extra is None else extra + from_x
-        bad = rows.log_uniform
-        if self.outliers == "hogg":
-            bad = rows.terms(rows.y - values["outlier_mean"], values["outlier_scale"].square())
-        elif self.outliers == "offset":
-            wider = values["outlier_scale"].square() + (0.0 if extra is None else extra)
-            shifted = rows.terms(residual - values["outlier_mean"], wider)
-            bad = likelihoods.mixture(shifted, rows.log_uniform, STRAYS)  # type: ignore[arg-type]
-        return Components(rows.terms(residual, extra), bad, log_x, residual, extra)
+        parts = Components(rows.terms(residual, extra), rows.log_uniform, log_x, residual, extra)
+        if self.outliers not in ("hogg", "offset"):
+            return parts
+        bad = rows.terms(*self.background(rows, parts, values))
+        if self.outliers == "offset":
+            bad = likelihoods.mixture(bad, rows.log_uniform, STRAYS)  # type: ignore[arg-type]
+        return parts._replace(bad=bad)
+
+    def background(
+        self, rows: Observations, parts: Components, values: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """An outlier's residual and extra variance, under a Gaussian background."""
+        residual, extra = rows.y, values["outlier_scale"].square()
+        if self.outliers == "offset":
+            residual, extra = parts.residual, extra if parts.extra is None else extra + parts.extra
+        return residual - values["outlier_mean"], extra
 
     def _with_x_errors(
         self, rows: Observations, residual: Tensor, slope: Tensor, values: dict[str, Tensor]

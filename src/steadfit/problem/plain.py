@@ -7,11 +7,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from steadfit import likelihoods
 from steadfit.problem import newton
 from steadfit.problem.noise import Noise
 from steadfit.problem.priors import PriorSet
 from steadfit.problem.problem import Problem
+from steadfit.problem.scores import curve_scores
 
 
 class PlainProblem(Problem):
@@ -38,19 +38,11 @@ class PlainProblem(Problem):
 
     def gauss_newton(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient at u (objects, dim), and JᵀWJ plus the curvature of the prior."""
-        totals = [cast(PlainProblem, part)._normal_equations(u) for part in self.parts()]
-        if not self.priors.flat:
-            slope, diagonal = newton.prior_derivatives(self, u, jacobian=False)
-            totals.append((slope, torch.diag_embed(diagonal.abs())))
-        slope, bend = (sum(terms[1:], terms[0]) for terms in zip(*totals, strict=True))
-        return slope, bend
+        return newton.summed(PlainProblem._normal_equations, self, u, jacobian=False, concave=True)
 
     def _normal_equations(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        if len(groups := newton.in_groups(self, u)) > 1:
-            slopes, bends = zip(*map(self._normal_equations, groups), strict=True)
-            return torch.cat(slopes), torch.cat(bends)
         rows = self.rows
-        mean, columns = newton.linearised(self, u)
+        mean, columns = newton.linearised(self, u, self.priors.constrain(u.unsqueeze(-1)))
         if rows.correlated:
             columns = rows.rotated(columns.expand(-1, -1, len(u)).permute(1, 2, 0)).permute(2, 0, 1)
         score, weight = self._scores(rows.rotated(rows.y - mean))
@@ -71,15 +63,7 @@ class PlainProblem(Problem):
     def _scores(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The slope of each point's term in the curve's value there, and minus its curvature."""
         rows = self.rows
-        variance = rows.total_variance(self._extra(residual))
-        score, weight = residual / variance, variance.reciprocal().expand_as(residual)
-        if rows.sign is not None:
-            index, z, factor = rows.limit_scores(residual, variance)
-            mills = likelihoods.inverse_mills(z)
-            score = rows.on_limits(score, index, -mills * factor)
-            weight = rows.on_limits(
-                weight, index, likelihoods.limit_curvature(z, mills) * factor**2
-            )
+        score, weight = curve_scores(rows, residual, rows.total_variance(self._extra(residual)))
         return (
             (score, weight) if rows.weight is None else (score * rows.weight, weight * rows.weight)
         )

@@ -15,10 +15,10 @@ from steadfit.problem.coordinates import (
     Block,
     Fixed,
     Flat,
-    Folded,
     Gaussian,
     General,
     Logistic,
+    Pair,
     merged,
     true_support,
 )
@@ -145,7 +145,7 @@ def _block(prior: Prior | Block) -> Block:
     base, steps = getattr(prior, "base_dist", None), getattr(prior, "transforms", ())
     if isinstance(base, distributions.Uniform) and steps == [distributions.ExpTransform()]:
         return Logistic.of_range(column(base.low), column(base.high), logarithmic=True)
-    return General(true_support(prior), prior)
+    return General(prior)
 
 
 class PriorSet:
@@ -170,32 +170,31 @@ class PriorSet:
             return (type(block), getattr(block, "logarithmic", None)) if block.merges else id(block)
 
         self.blocks = [merged(list(run)) for _, run in groupby(blocks, kind)]
+        self._widths = [block.width for block in self.blocks]
         self.affine = [block.affine for block in blocks if block.width]
         """For each free parameter, whether its value is linear in its unconstrained number."""
         self.unchanged = [isinstance(block, Flat) for block in blocks if block.width]
         """For each free parameter, whether its value is its unconstrained number."""
         self.saturates = any(block.nonlinear for block in blocks)
-        self.flat = all(
-            isinstance(block, Flat | Folded | Fixed) or getattr(block, "prior", True) is None
-            for block in blocks
-        )
+        self.flat = not any(isinstance(block, Gaussian | Logistic | General) for block in blocks)
         """Whether no parameter has a prior."""
 
     def _split(self, u: Tensor) -> Iterable[tuple[Block, Tensor]]:
-        pieces = u.split([block.width for block in self.blocks], 1) if self.blocks[1:] else (u,)
+        pieces = u.split_with_sizes(self._widths, 1) if self.blocks[1:] else (u,)
         return zip(self.blocks, pieces, strict=True)
 
     def constrain(self, u: Tensor) -> Tensor:
         """The parameters' values."""
         return _joined([block.constrain(piece) for block, piece in self._split(u)])
 
-    def slopes(self, u: Tensor) -> Tensor:
-        """The derivative of each free parameter's value in its own number, in the shape of `u`."""
-        if all(self.unchanged):
-            return torch.ones_like(u)
-        with torch.enable_grad():
-            leaf = u.detach().requires_grad_()
-            return torch.autograd.grad(self.constrain(leaf).sum(), leaf)[0]
+    def derivatives(self, u: Tensor) -> Pair:
+        """The first two of each free parameter's value in its own number, in the shape of `u`."""
+        return _paired(block.derivatives(piece) for block, piece in self._split(u) if block.width)
+
+    def prior_derivatives(self, u: Tensor, jacobian: bool) -> Pair:
+        """The log prior's gradient, and the diagonal of its Hessian, which is all there is of it."""
+        pieces = ((block, piece) for block, piece in self._split(u) if block.width)
+        return _paired(block.prior_derivatives(piece, jacobian) for block, piece in pieces)
 
     def named(self, u: Tensor) -> dict[str, Tensor]:
         """The parameters' values by name, each (objects, draws)."""
@@ -230,3 +229,8 @@ class PriorSet:
 
 def _joined(pieces: list[Tensor]) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+
+
+def _paired(pairs: Iterable[Pair]) -> Pair:
+    first, second = (_joined(list(pieces)) for pieces in zip(*pairs, strict=True))
+    return first, second

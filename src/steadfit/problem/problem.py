@@ -62,6 +62,8 @@ class Problem(Target):
     """Whether the curve at one x depends on that x alone, so that the points can be split up."""
     unimodal: bool = False
     combine: Callable[[Components, dict[str, Tensor]], Tensor] = field(default=summed, repr=False)
+    beta: Tensor | None = None
+    """How far `combine` has annealed the mixture; None for all the way."""
     _parts: Sequence["Problem"] | None = field(default=None, repr=False)
 
     @property
@@ -129,12 +131,20 @@ class Problem(Target):
 
     def hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
         linear = isinstance(self.curve, LinearCurve) and all(self.priors.affine[: self.curve_dim])
-        if linear and self._has_weights and self.curve_dim >= WIDE_LINEAR:
+        if (
+            linear
+            and self._has_weights
+            and self.curve_dim >= (1 if self.noise.outliers else WIDE_LINEAR)
+        ):
             return newton.gauss_newton(self, u, jacobian)
         return super().hessian(u, jacobian)
 
     def rough_hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
-        if self._has_weights and self.curve_dim >= WIDE_CURVE:
+        wide = self.curve_dim >= WIDE_CURVE
+        return self.scouting_hessian(u, jacobian) if wide else self.hessian(u, jacobian)
+
+    def scouting_hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
+        if self._has_weights and self.curve_dim:
             return newton.gauss_newton(self, u, jacobian)
         return self.hessian(u, jacobian)
 
@@ -223,7 +233,7 @@ class Problem(Target):
         if not self.noise.outliers:
             return None
         bridge = self.changed(self.rows)
-        bridge.combine = partial(annealed, beta=beta)
+        bridge.combine, bridge.beta = partial(annealed, beta=beta), beta
         return bridge
 
     def select(self, objects: Tensor) -> Self:

@@ -207,6 +207,10 @@ class Target:
         """The same with a curvature that need only be near enough to climb by."""
         return self.hessian(u, jacobian)
 
+    def scouting_hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
+        """The cheapest of all, for a climb of which only the end point is kept."""
+        return self.rough_hessian(u, jacobian)
+
     def _graphs(
         self, u: Tensor, likelihood: float | Tensor, prior: float, jacobian: bool
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
