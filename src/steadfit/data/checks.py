@@ -16,6 +16,11 @@ def anywhere(mask: Tensor) -> bool:
     return bool(mask.view(torch.uint8).any())
 
 
+def where_set(mask: Tensor) -> Tensor:
+    """The places of a flat mask's true values, which NumPy finds ten times faster than torch."""
+    return torch.from_numpy(mask.numpy().nonzero()[0]) if mask.is_cpu else mask.nonzero()[:, 0]
+
+
 @dataclass(frozen=True)
 class Places:
     """Names a point in a message: by its index, and as the rest of the output calls it."""

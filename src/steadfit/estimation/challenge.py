@@ -24,8 +24,9 @@ def challenge(
     derivatives: Derivatives | None,
     climbs: int,
     candidates: int = 0,
+    margin: float = SAME_HEIGHT,
 ) -> Tensor:
-    """Change `optimum` in place wherever a start from `cloud` leads higher.
+    """Change `optimum` in place wherever a start from `cloud` leads higher, by `margin`.
 
     `cloud` gives (objects, dim, candidates), and the best of each of `climbs` equal groups is
     climbed from. Returns, for each object, how many climbs reached the best optimum known.
@@ -43,7 +44,7 @@ def challenge(
         if arena is not some:
             # The optimum of all the points falls short of a subset's own by chance alone.
             height, slack = arena.log_density(held.u[..., None], False)[:, 0], problem.dim + 5.0
-        ahead = top > height + slack + SAME_HEIGHT
+        ahead = top > height + slack + (margin if arena is some else SAME_HEIGHT)
         agreeing.append((heights > torch.maximum(top, height).unsqueeze(1) - 0.01).sum(1))
         if (held.converged & ~ahead).all():
             continue
@@ -51,7 +52,7 @@ def challenge(
         iterations = 500 if problem.objects == 1 else 60
         rival = maximize(some, start, derivatives=derivatives, iterations=iterations)
         # A tie goes to the first start, which keeps the user's choice among equivalent solutions.
-        better = _height(some, rival) > _height(some, held) + SAME_HEIGHT
+        better = _height(some, rival) > _height(some, held) + margin
         better |= rival.converged & ~held.converged & (rival.value > held.value - SAME_HEIGHT)
         for stored, found in zip(optimum, rival, strict=True):
             stored[block[better]] = found[better]
@@ -80,14 +81,18 @@ def _height(problem: Problem, optimum: Optimum) -> Tensor:
 
     Without error bars a mixture's likelihood grows without bound as either component shrinks onto
     a few points, and such a climb says nothing about the curve. Nor does one in which an "offset"
-    background, which has the curve's shape, takes its place and leaves it a few points.
+    background, which has the curve's shape, takes its place: by leaving it a few points, or by
+    holding most of them as tightly as the curve would.
     """
     unbounded = problem.rows.variance is None
     if not problem.noise.outliers or not (unbounded or problem.noise.outliers == "offset"):
         return optimum.value
-    fraction = problem.split(optimum.u.unsqueeze(-1))[1]["outlier_fraction"][:, 0]
+    values = problem.split(optimum.u.unsqueeze(-1))[1]
+    fraction = values["outlier_fraction"][:, 0]
     if unbounded:
         spike = (fraction > 0.5) | ~optimum.converged
     else:
         spike = (1 - fraction) * problem.rows.count < 2 * problem.curve_dim + 0.5
+        noise = problem.rows.typical_variance + values.get("scatter", 0.0) ** 2
+        spike |= (fraction > 0.5) & (values["outlier_scale"].square() < noise)[:, 0]
     return optimum.value - SPIKE * spike

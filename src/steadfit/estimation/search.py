@@ -11,10 +11,11 @@ from steadfit.engines.curvature import inverse_root
 from steadfit.engines.optimizer import Optimum, led_in, maximize
 from steadfit.errors import InputError
 from steadfit.estimation.challenge import challenge
+from steadfit.estimation.minorities import try_minorities
 from steadfit.estimation.restarts import CLIMBS, try_other_starts_where_needed
 from steadfit.estimation.starts import CANDIDATES, Starts
 from steadfit.estimation.verdict import decisive, unclustered
-from steadfit.problem import consensus
+from steadfit.problem import consensus, newton
 from steadfit.problem.coordinates import standard_normal
 from steadfit.problem.curves import LinearCurve
 from steadfit.problem.phases import SHRINKAGES
@@ -28,6 +29,8 @@ FIRM_TOLERANCE = 1e-8
 NEAR = 1e-5
 """A tolerance from which Newton's method finishes in a step."""
 LONG = 10_000
+FAIR_RUNGS = 8
+FEWEST_OUTLIERS = 10
 
 
 class Found(NamedTuple):
@@ -54,8 +57,25 @@ def search(problem: Problem, starts: Starts) -> Found:
     if not problem.noise.names and rows.x is None and rows.minus is None and all(priors.affine):
         # The plain problem is then the whole one, and its curvature the exact one.
         optimum = _climb(simple, *start, _tolerance(problem))
-        return Found(optimum, optimum.curvature)
+        return Found(optimum, optimum.curvature, _held_by_detections(simple, optimum))
     return _challenged(_Whole(problem, starts, simple, _climb(simple, *start)))
+
+
+def _held_by_detections(simple: PlainProblem, optimum: Optimum) -> bool:
+    """Whether the detections alone give a linear fit a fair share of its curvature, every way.
+
+    Their terms are parabolas and the limits' are concave, so it then falls off on all sides.
+    """
+    rows = simple.rows
+    if simple.objects > 1 or not simple.priors.flat or rows.variance is None:
+        return False
+    root, null = inverse_root(optimum.curvature)
+    if null.any() or rows.sign is None:
+        return not null.any()
+    weight = (rows.sign == 0) / rows.variance * (1.0 if rows.weight is None else rows.weight)
+    columns = newton.linearised(simple, optimum.u, simple.priors.constrain(optimum.u[..., None]))[1]
+    bend = newton.normal_equations(columns, weight[..., 0], weight[..., 0])[1]
+    return bool(torch.linalg.eigvalsh(root.mT @ bend @ root).min() > 0.05)
 
 
 def _nonlinear(
@@ -120,10 +140,34 @@ class _Whole(NamedTuple):
         if problem.dim > problem.curve_dim:
             blocks = problem.blocks(torch.arange(problem.objects))
             start = torch.cat([self.cloud(some, block, 1)[..., 0] for block, some in blocks])
-        if problem.noise.outliers and not problem.noise.scatter:
-            # Outliers can drag the plain fit many error bars from every point, where all is flat.
-            start = led_in(problem, start, False, torch.arange(problem.dim) >= problem.curve_dim)
+        if problem.noise.outliers:
+            arena = self._fair_subset()
+            if not problem.noise.scatter:
+                # Outliers can drag the plain fit many error bars from all points, where all is flat.
+                start = led_in(arena, start, False, torch.arange(problem.dim) >= problem.curve_dim)
+            if arena is not problem:
+                scouting = partial(Problem.scouting_hessian, jacobian=False)
+                near = maximize(arena, start, derivatives=scouting, tolerance=1.0, iterations=40)
+                # With no outlier in the subset their share runs to zero, and is slow to return.
+                if arena.outlier_count(near.u.unsqueeze(-1)) > FEWEST_OUTLIERS:
+                    start = near.u
         return maximize(problem, start, tolerance=tolerance or _tolerance(problem))
+
+    def _fair_subset(self) -> Problem:
+        """Some points of a long table, if they bear on each parameter as all do; else the whole."""
+        problem, count = self.problem, FAIR_RUNGS * self.problem.first_rung
+        if problem.objects > 1 or self.simple is None or problem.points < 3 * count:
+            return problem
+        if len(problem.inputs) > 1 or (subset := problem.thinned(count)) is problem:
+            return problem
+        simple = plain(subset, self.simple.priors, lambda: self.starts.setup.scales.spread)
+        root = inverse_root(self.first.curvature)[0]
+        shares = root.mT @ simple.gauss_newton(self.first.u)[1] @ root * (problem.points / count)
+        return (
+            subset
+            if torch.linalg.eigvalsh(shares.nan_to_num(0.0, 0.0, 0.0)).min() > 0.4
+            else problem
+        )
 
 
 def _challenged(whole: _Whole, optimum: Optimum | None = None) -> Found:
@@ -140,6 +184,7 @@ def _challenged(whole: _Whole, optimum: Optimum | None = None) -> Found:
         groups = SHRINKAGES * problem.has_rivals + consensus.applies(problem)
         if groups:
             challenge(problem, optimum, objects, partial(_rivals, optimum), None, groups)
+        try_minorities(problem, optimum, whole.first.u)
     if problem.objects == 1 and optimum.converged:
         _try_aliases(whole, optimum)
     return Found(optimum, whole.first.curvature)

@@ -31,8 +31,14 @@ def applies(problem: "Problem") -> bool:
     return small and problem.noise.outliers is not None and problem.differentiable
 
 
-def consensus(problem: "Problem", u: Tensor) -> Tensor:
-    """Points (objects, dim, FITS): such curves, linearised about u, each with its own outliers."""
+def consensus(
+    problem: "Problem", u: Tensor, fits: int = FITS, halvings: int = 1, among: Tensor | None = None
+) -> Tensor:
+    """Points (objects, dim, fits): such curves, linearised about u, each with its own outliers.
+
+    Each keeps a half of the points, or a quarter with two `halvings`. With a mask `among`
+    (objects, points), it is that share of those points, or of those on one side of the curve.
+    """
     rows, count = problem.rows, problem.curve_dim
     mean, columns = linearised(problem, u, problem.split(u.unsqueeze(-1))[0])
     present = torch.ones_like(mean) if rows.weight is None else rows.weight.expand_as(mean)
@@ -44,17 +50,25 @@ def consensus(problem: "Problem", u: Tensor) -> Tensor:
     design = columns.permute(2, 0, 1).nan_to_num(0.0, 0.0, 0.0)
     precision = present / torch.where(variance > 0, variance, variance.amax(2, keepdim=True))
     absent = torch.where(present > 0, 0.0, torch.nan)
+    eligible = present > 0
+    if among is not None:
+        side = torch.arange(fits).unsqueeze(1) % 3 - 1
+        eligible = eligible & among.unsqueeze(1) & (start * side >= 0)
+    excluded = torch.where(eligible, 0.0, torch.nan)
 
-    lots = torch.rand(len(u), FITS, problem.points) * present
+    lots = torch.rand(len(u), fits, problem.points) * eligible
     used = lots >= lots.topk(count + 1).values[..., -1:]
     products = (design.unsqueeze(1) * design.unsqueeze(2)).flatten(1, 2)
     for step in range(CONCENTRATIONS + 2):
         steps = _weighted_fits(design, products, start, used * precision)
         residual = start - steps @ design
         distance = residual.abs() * precision.sqrt() + absent
-        median = distance.nanmedian(2, keepdim=True).values
-        reach = OUTLYING * median / MEDIAN_DEVIATION
-        used = distance <= (median if step < CONCENTRATIONS else reach)
+        kept = distance if among is None else distance + excluded
+        median = kept.nanmedian(2, keepdim=True).values
+        for _ in range(halvings - 1):
+            median = kept.masked_fill(kept > median, torch.nan).nanmedian(2, keepdim=True).values
+        last = step >= CONCENTRATIONS
+        used = distance <= OUTLYING * median / MEDIAN_DEVIATION if last else kept <= median
 
     outlying = present * ~used
     shown = residual if problem.noise.outliers == "offset" else y
@@ -65,7 +79,7 @@ def consensus(problem: "Problem", u: Tensor) -> Tensor:
         "outlier_mean": centre,
         "outlier_scale": spread,
     }
-    moved = u.unsqueeze(-1).repeat(1, 1, FITS)
+    moved = u.unsqueeze(-1).repeat(1, 1, fits)
     moved[:, :count] += steps.mT
     return with_values(problem.priors, moved, changes)
 

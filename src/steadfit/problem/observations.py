@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from steadfit import likelihoods
-from steadfit.data import Data, anywhere
+from steadfit.data import Data, anywhere, where_set
 from steadfit.data.covariance import cholesky
 from steadfit.problem.objects import pick
 
@@ -69,23 +69,39 @@ class Observations:
     @cached_property
     def _limits(self) -> tuple[int, Tensor, Tensor]:
         sign = torch.zeros(0) if self.sign is None else self.sign.flatten()
-        index = sign.nonzero().squeeze(1)
-        return len(sign), index, sign[index].unsqueeze(1)
+        index = where_set(sign != 0)
+        return len(sign), index, sign.index_select(0, index).unsqueeze(1)
 
     @cached_property
     def _peak(self) -> Tensor:
         variance = self.total_variance(None)
         return likelihoods.gaussian_residual(variance.new_zeros(()), variance)
 
+    @cached_property
+    def _bare_factor(self) -> Tensor:
+        return self._factor(self.total_variance(None))
+
+    def _factor(self, variance: Tensor) -> Tensor:
+        return self._limits[2] * self._at_limits(variance).rsqrt()
+
+    def _at_limits(self, values: Tensor) -> Tensor:
+        assert self.sign is not None
+        rows, index, _ = self._limits
+        shape = self.sign.shape[0], max(self.sign.shape[1], values.shape[-2]), -1
+        flat = values.expand(shape).reshape(rows, -1)
+        # Torch picks single numbers several times faster than rows of one.
+        if flat.shape[1] == 1:
+            return flat.squeeze(1).index_select(0, index).unsqueeze(1)
+        return flat.index_select(0, index)
+
     def limit_scores(self, residual: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Where the limits are among the flattened points, their z, and dz/d(residual)."""
-        rows, index, sign = self._limits
-        residual, variance = (
-            tensor.reshape(rows, -1).index_select(0, index)
-            for tensor in torch.broadcast_tensors(residual, variance)
-        )
-        factor = sign * variance.rsqrt()
-        return index, residual * factor, factor
+        if variance is self.variance:
+            factor = self._bare_factor
+        else:
+            residual, variance = torch.broadcast_tensors(residual, variance)
+            factor = self._factor(variance)
+        return self._limits[1], self._at_limits(residual) * factor, factor
 
     def on_limits(self, values: Tensor, index: Tensor, replacement: Tensor) -> Tensor:
         """`values` with the limits' entries replaced."""
@@ -157,6 +173,12 @@ class Observations:
         """The number of points of each object, (objects or 1,)."""
         return self.total(self.y.new_ones(1, 1, 1))[:, 0]
 
+    @property
+    def typical_variance(self) -> Tensor:
+        """That of the error bars, (objects or 1, 1): a geometric mean, which a vague point spares."""
+        logs = self.total_variance(None).clamp(min=1e-300).log()
+        return (self.total(logs) / self.count.clamp(min=1).unsqueeze(1)).exp()
+
     def moments(self, values: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor]:
         """The mean of values at the points and their spread, errors included; each (objects,)."""
         count = self.count.clamp(min=1).unsqueeze(1)
@@ -203,7 +225,7 @@ def observe(
             laid_out(side, 1.0).square() for side in (data.yerr_minus, data.yerr_plus)
         )
     if data.has_limits:
-        rows.sign = laid_out(data.upper.double() - data.lower.double())
+        rows.sign = laid_out((data.upper.view(torch.int8) - data.lower.view(torch.int8)).double())
     if data.xerr is not None and bool((xerr := laid_out(data.xerr)).any()):
         rows.x, rows.x_variance = x.T.contiguous().unsqueeze(-1), xerr.square()
         rows.xy_covariance = torch.zeros_like(xerr)

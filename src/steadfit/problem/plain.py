@@ -71,11 +71,13 @@ class PlainProblem(Problem):
 
 def plain(problem: Problem, curve_priors: PriorSet, spread: Callable[[], Tensor]) -> PlainProblem:
     """The plain form of a problem. `spread` (objects,) stands in for noise that is not known."""
-    rows = replace(problem.rows, minus=None, plus=None, x=None, x_variance=None)
-    if rows.sign is not None and (rows.variance is None or not rows.variance.all()):
+    rows = problem.rows
+    if rows.minus is not None or rows.x is not None:
+        rows = replace(rows, minus=None, plus=None, x=None, x_variance=None)
+    if rows.sign is not None and (rows.variance is None or not rows.variance.min() > 0):
         guess = spread().square().view(1, -1, 1)
         known = guess if rows.variance is None else rows.variance
-        rows.variance = torch.where(known > 0, known, guess / 4)
+        rows = replace(rows, variance=torch.where(known > 0, known, guess / 4))
     simple = PlainProblem(
         problem.curve,
         Noise(),
@@ -85,6 +87,7 @@ def plain(problem: Problem, curve_priors: PriorSet, spread: Callable[[], Tensor]
         problem.objects,
         problem.pointwise,
     )
-    if problem.reducible:
+    if problem.reducible or (rows is problem.rows and len(problem.parts()) > 1):
+        # Shared, with what each has worked out about its rows.
         simple._parts = [simple.changed(part.rows, part.inputs) for part in problem.parts()]
     return simple

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,9 +39,17 @@ def _median(values: Tensor, present: Tensor | None) -> Tensor:
 def midway_median(values: Tensor) -> Tensor:
     """Along the first axis, without NaN, and midway between the middle two.
 
-    Torch's own takes the lower, which would break the symmetry of y and -y, and its quantile sorts.
+    Torch's own takes the lower, which would break the symmetry of y and -y.
     """
-    return (values.nanmedian(0).values - (-values).nanmedian(0).values) / 2
+    rows = values.movedim(0, -1)
+    # Both put NaN last. NumPy's whole sort takes a fifth of the time of torch's median.
+    if values.is_cpu:
+        ordered = torch.from_numpy(np.sort(np.ascontiguousarray(rows.numpy())))
+    else:
+        ordered = rows.sort().values
+    count = (ordered == ordered).sum(-1, keepdim=True)  # noqa: PLR0124
+    middle = torch.cat([(count - 1).clamp_(min=0) // 2, count // 2], -1)
+    return ordered.gather(-1, middle).sum(-1) / 2
 
 
 def _far(
@@ -65,9 +74,10 @@ def central_x(x: Tensor, present: Tensor | None) -> Tensor | None:
     A slope's prior is the spread of y over that of x, which one stray x must not make narrow.
     """
     columns = x.reshape(len(x), x.shape[1], -1).transpose(0, 1)
-    central = _without(_far(columns, present, FAR_X).any(2, keepdim=True), present)
-    if central is None or central is present:
+    if not anywhere(far := _far(columns, present, FAR_X)):
         return present
+    central = far.view(torch.uint8).amax(2, keepdim=True) == 0
+    central = central if present is None else central & present
     # With many columns, or few points, too few may be left to span the model.
     enough = central.sum(0) >= max(2 * columns.shape[2] + 2, 0.5 * len(columns))
     return torch.where(enough, central, True if present is None else present)
