@@ -95,7 +95,7 @@ def _result(
     fixed: dict[str, Tensor],
 ) -> Flagged:
     draws, names = inferred.draws, full.priors.free
-    peak = approach.peak(inferred.target, draws)
+    peak = approach.peak(draws.emulator or inferred.target, draws)
     at_peak: dict[str, Any] = {"flagging": full.flagging, "point": full.point(peak)}
     cell_fields = request.described(
         averaged_probability(full, draws.u), partial(_fitted, **at_peak), partial(_sigma, **at_peak)

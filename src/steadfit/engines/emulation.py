@@ -2,8 +2,9 @@
 
 Many points make a posterior narrow, and over so small a region ln L is a polynomial to many
 digits. A hundred exact values then fix it, and every further draw is nearly free. An rms error δ
-in the log density shifts no mean by more than δ standard deviations, so it counts like the Monte
-Carlo error of 1/δ² draws.
+in the log density shifts nothing by more than δ standard deviations. Means and quantiles shift far
+less, since what least squares leaves over is nearly orthogonal to them. That shift is measured, and
+counts like the Monte Carlo error of 1/shift² draws.
 """
 
 import math
@@ -16,7 +17,7 @@ from torch import Tensor
 from steadfit.engines import weights
 from steadfit.engines.draws import Draws
 from steadfit.engines.importance import importance_sample, tails_for
-from steadfit.engines.mixture import Mixture
+from steadfit.engines.mixture import Mixture, moments
 from steadfit.engines.pool import Pool, draw, joined
 from steadfit.engines.tempering import Population
 from steadfit.problem.target import Target
@@ -28,8 +29,15 @@ LEAST_COST = 600.0
 """A cheaper likelihood costs little more than the proposal does."""
 SPARE_DRAWS = 56
 """Beyond two for each coefficient, so that the error is well measured even if there are few."""
+FREE_DRAWS, FREE_COST = 320, 3e5
+"""Draws within both limits take hardly longer than a few, and allow a start at up to degree 4."""
 AMPLE = 3
 """No higher degree is tried once the emulator is worth this many times the draws."""
+MOST_ERROR = 0.02
+"""The most δ, however small the shift."""
+QUANTILE_EDGES = (-2.0, -1.0, 0.0, 1.0, 2.0)
+SHIFT_SIGMAS = 3.0
+"""The shift is itself a noisy measurement, so this many of its errors are added."""
 WIDENING = 1.25
 TAIL_SHARE = 0.15
 REACH = 4.0
@@ -55,7 +63,7 @@ class Emulator(Target):
         self.halves = torch.tensor(halves).T
         self.size = len(halves)
         self.cost = 2.0 * self.size
-        self.error = self._fit(pool)
+        self.error, self.shift = self._fit(pool)
 
     def _features(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The shorter products (features, draws), and how many times out of reach each draw is."""
@@ -64,8 +72,9 @@ class Emulator(Target):
         z = torch.cat([torch.ones_like(z[:1]), z / excess])
         return math.prod((z[rows] for rows in self.halves[1:]), start=z[self.halves[0]]), excess
 
-    def _fit(self, pool: Pool) -> float:
-        """Fit by least squares under the posterior. Returns δ, from leaving out each draw."""
+    def _fit(self, pool: Pool) -> tuple[float, float]:
+        """Fit by least squares under the posterior. Returns δ and the shift, both from the errors
+        that are made on leaving out each draw."""
         features, excess = self._features(pool.u)
         exact = (pool.log_density - self.log_prior(pool.u))[0]
         self.top = exact[pool.log_density.argmax()]
@@ -82,7 +91,9 @@ class Emulator(Target):
         errors = (self.likelihood(pool.u)[0] - exact) / (1 - basis.square().sum(0)).clamp(min=1e-9)
         # A draw counts with the larger of its two weights, so that a false mode shows too.
         shares = (log_shares + errors.clamp(min=0)).exp()
-        return float((shares * errors.clamp(-1, 1).square()).sum().sqrt().nan_to_num(math.inf))
+        errors = errors.clamp(-1, 1)
+        rms = float((shares @ errors.square()).sqrt().nan_to_num(math.inf))
+        return rms, min(rms, _largest_shift(pool.u[0], shares, errors))
 
     def log_likelihood(self, u: Tensor) -> Tensor:
         features, excess = self._features(u)
@@ -105,7 +116,19 @@ class Emulator(Target):
     @property
     def draws_worth(self) -> float:
         """The number of draws whose Monte Carlo error equals its own."""
-        return 1 / max(self.error * self.error, 1e-300)
+        return 1 / max(self.shift * self.shift, 1e-300) if self.error <= MOST_ERROR else 0.0
+
+
+def _largest_shift(u: Tensor, shares: Tensor, errors: Tensor) -> float:
+    """In standard deviations, of the evidence, or of any number's mean, variance or quantiles."""
+    mean, cov = moments(u, shares / shares.sum())
+    z = (u - mean) * cov.diagonal().rsqrt().unsqueeze(1)
+    figures = torch.cat([z, z.square(), *(z > edge for edge in QUANTILE_EDGES)])
+    figures = figures - figures @ shares.unsqueeze(1)
+    figures = figures * (figures.square() @ shares).clamp(min=1e-3).rsqrt().unsqueeze(1)
+    figures, pulls = torch.cat([figures, torch.ones_like(z[:1])]), shares * errors
+    doubt = (figures.square() @ pulls.square()).sqrt()
+    return float((figures @ pulls).hypot(SHIFT_SIGMAS * doubt).max().nan_to_num(math.inf))
 
 
 def _monomials(dim: int, degree: int) -> list[tuple[int, ...]]:
@@ -122,12 +145,16 @@ def emulator(target: Target, population: Population, least: int, most: int) -> E
     proposal = Mixture.blend(parts, [1 - TAIL_SHARE, TAIL_SHARE])
     pools: list[Pool] = []
     best, errors = None, [1.0]
-    for degree in DEGREES:
-        terms = math.comb(target.dim + degree, degree)
-        count = 2 * terms + SPARE_DRAWS
+    free = int(min(FREE_DRAWS, FREE_COST / target.cost))
+    counts = {k: max(2 * math.comb(target.dim + k, k) + SPARE_DRAWS, free) for k in DEGREES}
+    first = max((k for k in DEGREES[:3] if counts[k] == free), default=DEGREES[0])
+    for degree in range(first, DEGREES[-1] + 1):
+        terms, count = math.comb(target.dim + degree, degree), counts[degree]
+        if pools:
+            count = max(count, sum(pool.size for pool in pools) + free // 2)
         # Each degree tends to shrink the error by the same factor as the last.
         hoped = errors[-1] * errors[-1] / errors[-2] / 2 if errors[1:] else 0.0
-        futile = terms > CHEAP_TERMS and hoped * hoped * least > 1
+        futile = terms > CHEAP_TERMS and hoped > MOST_ERROR
         if terms > MAX_TERMS or count > least or futile:
             break
         pools.append(draw(target, proposal, count - sum(pool.size for pool in pools)))
@@ -149,7 +176,7 @@ def emulated_sample(stand_in: Emulator, population: Population, draws: int) -> D
     centres = torch.cat([population.mixture.means, tails.means], 1)[..., 0].mT
     if not (result.trusted and stand_in.holds_at(torch.cat([furthest, centres], 2))):
         return None
-    variance = stand_in.error**2
+    variance = stand_in.shift**2
     result.ess = 1 / (1 / result.ess + variance)
     result.log_evidence_error = (result.log_evidence_error.square() + variance).sqrt()
     result.diagnostics["emulator_error"] = stand_in.error

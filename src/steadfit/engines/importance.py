@@ -17,6 +17,7 @@ GOOD_EFFICIENCY, FAIR_EFFICIENCY, NOISY_EFFICIENCY = 0.72, 0.5, 0.2
 LEAST_EFFICIENCY, HOPELESS = 0.03, 0.01
 """Shares of the draws that are effective: what to aim at, and what can still be trusted."""
 MANY_DRAWS = 20_000
+SPARE_DRAWS, SPARE_COST = 8192, 1e6
 MAX_COMPONENTS = 48
 PATCHED_K = 0.6
 """A proposal is mended before its Pareto k reaches the limit."""
@@ -113,6 +114,10 @@ def weighted_pool(
     hopeful = efficiency > HOPELESS or target.objects > 1
     if hopeful:
         wanted = int(max(0.75 * draws / max(efficiency, NOISY_EFFICIENCY), 1000))
+        if target.objects == 1:
+            # Where more draws are nearly free, there are enough for hardly any to be repeated.
+            spare = min(SPARE_DRAWS, SPARE_COST / target.cost, 1.3 * draws / efficiency)
+            wanted = max(wanted, int(spare))
         # A pool that helped to choose between proposals would flatter the winner.
         kept = [pool] if core is population.mixture else []
         if wanted > sum(each.size for each in kept):

@@ -27,7 +27,7 @@ class Pool(NamedTuple):
 
     def low_efficiency(self) -> float:
         """That of all but a catalogue's worst few objects, which are fitted again alone."""
-        return float(self.efficiency().quantile(0.1))
+        return float(self.efficiency().quantile(0.1) if len(self.u) > 1 else self.efficiency())
 
     def take(self, index: Tensor) -> "Pool":
         return Pool(*(weights.take(tensor, index) for tensor in self))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from steadfit.engines.draws import Draws
-from steadfit.engines.emulation import emulated_sample, emulator
+from steadfit.engines.emulation import AMPLE, emulated_sample, emulator
 from steadfit.engines.exploration import by_one_climb, doubtful, explore, including
 from steadfit.engines.importance import adapt, importance_sample
 from steadfit.engines.modes import climb_blindly, climbed_from
@@ -72,7 +72,7 @@ def _reweighted(target: Target, population: Population, draws: int | None) -> Dr
     # An emulator worth a third of the usual draws is still the quicker way to them.
     least = draws or max(default_draws(target) // 3, FEWEST_DRAWS)
     if (stand_in := emulator(target, population, least, draws or MOST_DRAWS)) is not None:
-        affordable = min(default_draws(stand_in), round(stand_in.draws_worth, -3))
+        affordable = min(default_draws(stand_in), round(AMPLE * stand_in.draws_worth, -3))
         result = emulated_sample(stand_in, population, draws or int(affordable))
         if result is not None:
             return result

@@ -178,6 +178,7 @@ class WaterfallTarget(Target):
         self.differentiable = signal.differentiable
         self.size = min(cells.times * cells.channels, cells.block_cells)
         self.cost = cells.times * cells.channels * (12.0 if flagging.correlated else 2.0)
+        self.cost += cells.channels * signal.terms * signal.work
 
     def point(self, u: Tensor) -> Point:
         """From unconstrained draws (starts, dim, draws), those of all starts in a row."""

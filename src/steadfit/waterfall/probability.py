@@ -11,7 +11,7 @@ from steadfit.waterfall.likelihood import WEIGHTLESS, Flagging, Point, Waterfall
 from steadfit.waterfall.quadratic import whitened_gain
 
 SURE = 9.0
-"""Beyond these log odds, for every draw, a cell is evaluated at the posterior's centre alone."""
+"""A cell is evaluated at the posterior's centre alone if that is right to e to minus this."""
 MOST_DRAWS = 512
 LEAST_DRAWS = 64
 BLOCK_BUDGET = 2**21
@@ -42,6 +42,7 @@ def averaged_probability(full: WaterfallTarget, u: Tensor) -> Callable[[Block], 
         centre=centre,
         reach=reach,
         stretch=stretch,
+        drift=stretch + (draws.fraction.logit() - centre.fraction.logit()).abs().max(),
     )
 
 
@@ -58,14 +59,24 @@ def _over_all_cells(block: Block, flagging: Flagging, draws: Point) -> Tensor:
 
 
 def _over_near_cells(
-    block: Block, flagging: Flagging, draws: Point, centre: Point, reach: Tensor, stretch: Tensor
+    block: Block,
+    flagging: Flagging,
+    draws: Point,
+    centre: Point,
+    reach: Tensor,
+    stretch: Tensor,
+    drift: Tensor,
 ) -> Tensor:
-    """`reach` (terms, channels) and `stretch` bound how far the draws stray from the `centre`."""
+    """`reach` (terms, channels) and `stretch` bound how far the draws stray from the `centre`,
+    and `drift` how far that moves the log odds of a cell with no residual."""
     z, sigma = flagging.standardised(block, centre)[0], flagging.sigma(block, centre)[0]
     odds = flagging.log_odds(z, sigma, centre.fraction)
     moved = (whitened_gain(block).abs().amax(1) * reach[:, block.channels]).sum(0)
     size = z.abs_().clamp_(max=WEIGHTLESS)
-    play = torch.addcmul(SURE + moved.square(), size, torch.addcmul(moved, stretch, size))
+    swing = torch.addcmul(moved.square(), size, torch.addcmul(moved, stretch, size))
+    # A small swing cancels in the average, but for a part in its square.
+    remainder = (swing + (moved + drift)).square_().div_(8).clamp_(max=1)
+    play = remainder.log_().add_(swing).add_(SURE)
     rows, channels = ((odds.abs() < play) & block.valid).nonzero().unbind(1)
     probability = odds.sigmoid_()
     if len(rows):

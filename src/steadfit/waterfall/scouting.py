@@ -36,8 +36,8 @@ POOR_MEDIAN = 3.0
 SOFTENING = 30.0
 """Up to so many σ, a channel's pull grows no weaker as it moves away."""
 ROBUST_ROUNDS = 20
-MODEL_STEP, PRIOR_STEP = 1e-7, 1e-4
-"""For first and for second differences, in widths of the prior: about √ε and its root."""
+MODEL_STEP = 1e-7
+"""For differences, in widths of the prior: about √ε."""
 
 
 class Clipped(NamedTuple):
@@ -140,11 +140,9 @@ class Scout(Target):
         pull = (self.sums.cross - self.sums.applied(change)).flatten(2)
         slope = (weighted @ pull.mT)[..., 0] / (MODEL_STEP * widths)
         bend = weighted @ self.sums.applied(effect).flatten(2).mT
-        prior = self.log_prior(u.unsqueeze(-1) + PRIOR_STEP * torch.cat([steps, -steps], 1))
-        ahead, behind = (side[:, 1:] - side[:, :1] for side in prior.chunk(2, 1))
-        slope += (ahead - behind) / (2 * PRIOR_STEP * widths)
+        first, second = self.priors.prior_derivatives(u.unsqueeze(-1), jacobian=True)
         bend = bend / (MODEL_STEP**2 * widths.outer(widths))
-        return slope, bend - torch.diag_embed((ahead + behind) / (PRIOR_STEP * widths) ** 2)
+        return slope + first[..., 0], bend - torch.diag_embed(second[..., 0])
 
     def noise_at(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """A first guess at the noise and at the number of bad cells, for one set of parameters."""

@@ -29,9 +29,16 @@ def signal_names(model: Any, x: Tensor, mentioned: Any) -> tuple[str, ...]:
     return curve_names(model, x.unsqueeze(0), mentioned)
 
 
+def _in_channels(values: Tensor, channels: slice | Tensor) -> Tensor:
+    """`values[..., channels]`, which for a tensor of channels is several times slower."""
+    if isinstance(channels, slice):
+        return values[..., channels]
+    return values.gather(-1, channels.expand(*values.shape[:-1], -1))
+
+
 def combined(block: Block, spectra: Tensor) -> Tensor:
     """Σ gain × spectrum, (draws, rows or 1, channels), for spectra (draws, terms, channels)."""
-    terms = spectra[..., None, block.channels].unbind(1)
+    terms = _in_channels(spectra, block.channels).unsqueeze(2).unbind(1)
     if block.gain is None:
         return terms[0]
     total = terms[0] * block.gain[0]
