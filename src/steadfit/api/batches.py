@@ -14,7 +14,8 @@ from steadfit.problem.watch import Watch
 LogLikelihood = Callable[[dict[str, Tensor]], Any]
 
 FEWEST_DRAWS, MOST_DRAWS = 16, 1024
-"""The most is for a likelihood that is small, or whose size cannot be seen, as in NumPy."""
+"""The most is for a likelihood whose size cannot be seen, as in NumPy."""
+MOST_SEEN_DRAWS = 16_384
 AMORTISED = 8
 """The work on the draws is kept this many times that which each call repeats."""
 
@@ -45,7 +46,8 @@ class Batched:
         work = max(large.total - small.total, 1) / FEWEST_DRAWS
         repeated = 2 * small.total - large.total
         batch = max(2 * CACHE_ELEMENTS / size, AMORTISED * repeated / work, FEWEST_DRAWS)
-        self.batch = int(min(batch, MOST_DRAWS)) if first.is_cpu else MOST_DRAWS
+        most = MOST_DRAWS if large.exported else MOST_SEEN_DRAWS
+        self.batch = int(min(batch, most)) if first.is_cpu else MOST_DRAWS
         return [first, second]
 
     def _once(self, draws: dict[str, Tensor], start: int, most: int) -> Tensor:

@@ -46,7 +46,7 @@ def reweight(
     Args:
         samples: Equally weighted draws under `log_fast`, by name, along the first axis.
         log_fast: From such a dict to the log *likelihood* of each draw, without the prior. It is
-            called on up to 1,024 draws at a time.
+            called on batches of draws: up to 1,024, or 16,384 if it is small and in torch.
         log_full: The same for the costly likelihood.
         priors: The prior that both share. With it, draws whose weights collapse are moved by
             tempering; each parameter must then be one number.

@@ -56,5 +56,9 @@ def _starts(optimum: Optimum, plain: Tensor, problem: Problem, block: Tensor) ->
     outlying = arena.outlier_probability(u.unsqueeze(-1)) > 0.5
     # The optimum may have lost a feature altogether, and be no place to linearise about.
     other = torch.cat([plain[block], u[:, problem.curve_dim :]], 1)
-    kinds = [(base, *share) for base in (u, other) for share in ((2, None), (1, outlying))]
-    return torch.cat([consensus.consensus(arena, base, FITS, *share) for base, *share in kinds], 2)
+    curves = [
+        consensus.consensus(arena, base, FITS, halvings, among)
+        for base in (u, other)
+        for halvings, among in ((2, None), (1, outlying))
+    ]
+    return torch.cat(curves, 2)

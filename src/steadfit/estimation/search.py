@@ -143,7 +143,7 @@ class _Whole(NamedTuple):
         if problem.noise.outliers:
             arena = self._fair_subset()
             if not problem.noise.scatter:
-                # Outliers can drag the plain fit many error bars from all points, where all is flat.
+                # Outliers can drag the plain fit many error bars away, where all is flat.
                 start = led_in(arena, start, False, torch.arange(problem.dim) >= problem.curve_dim)
             if arena is not problem:
                 scouting = partial(Problem.scouting_hessian, jacobian=False)

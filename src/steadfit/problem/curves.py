@@ -98,8 +98,8 @@ class FunctionCurve(Curve):
     def evaluate(self, inputs: Tensor, theta: Tensor) -> Tensor:
         objects, _, draws = theta.shape
         if self.function.elementwise and inputs.ndim == 2:
-            values = theta.transpose(0, 1).contiguous().unbind()
-            curve = self.function.broadcast(_by_point(inputs), values)
+            each = theta.transpose(0, 1).contiguous().unbind()
+            curve = self.function.broadcast(_by_point(inputs), each)
             full = curve.shape[1:] == (objects, draws)  # Not so if every parameter is fixed.
             return curve if full else curve.expand(-1, objects, draws).contiguous()
         values = theta.transpose(0, 1).flatten(1)
@@ -118,7 +118,7 @@ class FunctionCurve(Curve):
         )
 
     def with_slopes(self, inputs: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
-        """For one draw, the model (points, objects, 1) and its slopes (parameters, points, objects).
+        """One draw's curve (points, objects, 1) and its slopes (parameters, points, objects).
 
         With a copy of the parameters for each point, one backward pass gives them all.
         """
@@ -127,8 +127,8 @@ class FunctionCurve(Curve):
             if self.function.elementwise:
                 leaves = [copy.requires_grad_() for copy in copies.detach().unbind()]
                 mean = self.function.broadcast(inputs.T.contiguous(), leaves)
-                slopes = torch.autograd.grad(mean.sum(), leaves, materialize_grads=True)
-                return mean.detach().unsqueeze(-1), torch.stack(slopes)
+                each = torch.autograd.grad(mean.sum(), leaves, materialize_grads=True)
+                return mean.detach().unsqueeze(-1), torch.stack(each)
             leaf = copies.flatten(1).detach().requires_grad_()
             x = inputs.expand(len(theta), *inputs.shape[1:]).transpose(0, 1).flatten(0, 1)
             mean = self.function((x.unsqueeze(1),), leaf, paired=True)

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from steadfit.errors import InputError
-from steadfit.problem.elementwise import trace
+from steadfit.problem.elementwise import BaseTwo, trace
 from steadfit.problem.signature import model_name
 from steadfit.problem.watch import Watch
 
 PROBE_POINTS = 1024
+BULK = 2**13
 BY_POINT_PARAMETERS = 4
 """With fewer, a backward pass for each parameter is as quick."""
 LOOP_COST = 5000.0
@@ -36,7 +37,8 @@ class ModelFunction:
     """A user's function, batched by `vmap` or, where that fails, by a loop.
 
     Broadcasting is quicker, but a model with a sum inside would then give wrong values of the right
-    shape, so it is kept for those seen to be `elementwise`. `inputs` is x followed by any arguments in `input_names`.
+    shape, so it is kept for those seen to be `elementwise`. `inputs` is x followed by any
+    arguments in `input_names`.
     """
 
     function: Callable[..., Any]
@@ -63,7 +65,12 @@ class ModelFunction:
 
     def broadcast(self, x: Tensor, values: Sequence[Tensor]) -> Tensor:
         """An `elementwise` model, for a tensor of each parameter that broadcasts against x."""
-        return self.function(x, **dict(zip(self.names, values, strict=True)) | self.constants)
+        named = dict(zip(self.names, values, strict=True)) | self.constants
+        size = x.numel() * values[0].numel()
+        if size < BULK or not x.is_cpu or torch.is_grad_enabled():
+            return self.function(x, **named)
+        with BaseTwo():
+            return self.function(x, **named)
 
     def once(self, inputs: Sequence[Tensor], values: Tensor | Sequence[Tensor]) -> Tensor:
         """The model at one set of parameters."""
@@ -92,6 +99,10 @@ class ModelFunction:
 
         If `paired`, the inputs too have a leading axis, with one entry for each draw.
         """
+        if self.elementwise and not paired:
+            (x,), shape = inputs, (values.shape[1], *inputs[0].shape)
+            columns = values.reshape(*values.shape, *[1] * x.ndim).unbind()
+            return self.broadcast(x, columns).expand(shape)
         if self.mode == "vmap":
             # Each argument of vmap costs as much as a small model does, so there are few.
             if paired:
@@ -117,6 +128,13 @@ class ModelFunction:
 
     def probe(self, inputs: Sequence[Tensor], values: Tensor, shape: tuple[int, ...]) -> None:
         """Find out how the model can be run, from a few trial `values` (parameters, draws)."""
+        self.elementwise = False
+        if (
+            len(inputs) == 1
+            and inputs[0].shape == shape
+            and self._is_elementwise(inputs[0], values)
+        ):
+            return
         name = model_name(self.function)
         output = self._choose_mode(inputs, values)
         if output.shape[1:] != shape:
@@ -132,11 +150,10 @@ class ModelFunction:
     def examine(self, x: Tensor, values: Tensor) -> None:
         """`probe` a curve on some of the points, and find out whether it is `pointwise`."""
         some = x[:: -(-len(x) // PROBE_POINTS)]
-        self.elementwise = x.ndim == 1 and self._is_elementwise(some, values)
-        if self.elementwise:
-            return
         try:
             self.probe((some,), values, (len(some),))
+            if self.elementwise:
+                return
             self.pointwise = self._is_pointwise(some, values)
             self.by_point = self.pointwise and self._suits_single_points(some, values)
             if self.pointwise or len(some) == len(x):
@@ -150,7 +167,7 @@ class ModelFunction:
         named = zip(self.names, values[:, 0].unbind(), strict=True)
         free = {name: value for name, value in named if name not in self.constants}
         if (seen := trace(self.function, x, free, self.constants)) is not None:
-            self.pointwise, self.work = True, seen.work
+            self.elementwise, self.pointwise, self.work = True, True, seen.work
             self.periodic = tuple(name for name in self.names if name in seen.periodic)
         return seen is not None
 

@@ -175,7 +175,7 @@ class Observations:
 
     @property
     def typical_variance(self) -> Tensor:
-        """That of the error bars, (objects or 1, 1): a geometric mean, which a vague point spares."""
+        """Of the error bars, (objects or 1, 1): the geometric mean, which no one point sways."""
         logs = self.total_variance(None).clamp(min=1e-300).log()
         return (self.total(logs) / self.count.clamp(min=1).unsqueeze(1)).exp()
 

@@ -192,7 +192,7 @@ class PriorSet:
         return _paired(block.derivatives(piece) for block, piece in self._split(u) if block.width)
 
     def prior_derivatives(self, u: Tensor, jacobian: bool) -> Pair:
-        """The log prior's gradient, and the diagonal of its Hessian, which is all there is of it."""
+        """The log prior's gradient, and its Hessian's diagonal, which is all there is of it."""
         pieces = ((block, piece) for block, piece in self._split(u) if block.width)
         return _paired(block.prior_derivatives(piece, jacobian) for block, piece in pieces)
 

@@ -47,7 +47,7 @@ def midway_median(values: Tensor) -> Tensor:
         ordered = torch.from_numpy(np.sort(np.ascontiguousarray(rows.numpy())))
     else:
         ordered = rows.sort().values
-    count = (ordered == ordered).sum(-1, keepdim=True)  # noqa: PLR0124
+    count = (ordered == ordered).sum(-1, keepdim=True)
     middle = torch.cat([(count - 1).clamp_(min=0) // 2, count // 2], -1)
     return ordered.gather(-1, middle).sum(-1) / 2
 

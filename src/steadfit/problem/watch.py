@@ -19,12 +19,14 @@ def is_periodic(operation: str) -> bool:
 class Watch(TorchFunctionMode):
     """Counts the elements that a model computes, and sees if it cuts the graph or repeats."""
 
-    CUTS = frozenset({"item", "__float__", "tolist", "numpy", "__array__", "detach", "tensor"})
+    EXPORTS = frozenset({"item", "__float__", "tolist", "numpy", "__array__", "__dlpack__"})
+    CUTS = EXPORTS | {"detach", "tensor"}
 
     def __init__(self) -> None:
         super().__init__()
         self.largest = self.total = 0
-        self.cut = False
+        self.cut = self.exported = False
+        """Whether a gradient was lost, and whether any value was taken out of torch."""
         self.phases: list[Tensor] = []
         """What depends on the parameters, and goes into a periodic function."""
 
@@ -33,6 +35,7 @@ class Watch(TorchFunctionMode):
     ) -> Any:
         name = getattr(func, "__name__", "")
         rebuilds = name in ("as_tensor", "asarray") and not isinstance(args[0], Tensor)
+        self.exported |= name in self.EXPORTS
         if name in self.CUTS or rebuilds:
             self.cut |= _tracked(args)
         tensors = [arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Tensor)]
