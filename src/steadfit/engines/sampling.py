@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from steadfit.engines.aliasing import ROUGH_DRAWS, has_room
 from steadfit.engines.draws import Draws
 from steadfit.engines.emulation import AMPLE, emulated_sample, emulator
 from steadfit.engines.exploration import by_one_climb, doubtful, explore, including
@@ -98,6 +99,13 @@ def sample_block(target: Target, draws: int, climb: bool = False) -> Draws:
     population, sound = by_one_climb(target) if climb else (explore(target), True)
     result = importance_sample(target, population, draws)
     result.trusted &= ~doubtful(target, population) & sound
+    for row in target.periodic:
+        # Aliases are sought for one object at a time.
+        widths, prior = (
+            population.mixture.within().norm(dim=2),
+            target.priors.sample(target.objects, ROUGH_DRAWS),
+        )
+        result.trusted &= ~has_room(target, result.best, widths, row, prior)
     return result
 
 

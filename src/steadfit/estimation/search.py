@@ -1,15 +1,16 @@
 """The search for the best of several optima, for one object or a catalogue."""
 
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from steadfit.engines.aliasing import scanned
 from steadfit.engines.curvature import inverse_root
 from steadfit.engines.optimizer import Optimum, led_in, maximize
 from steadfit.errors import InputError
+from steadfit.estimation.aliases import open_to_aliases, try_aliases
 from steadfit.estimation.challenge import challenge
 from steadfit.estimation.minorities import try_minorities
 from steadfit.estimation.restarts import CLIMBS, try_other_starts_where_needed
@@ -23,6 +24,7 @@ from steadfit.problem.plain import PlainProblem, plain
 from steadfit.problem.priors import PriorSet
 from steadfit.problem.problem import Problem
 from steadfit.problem.target import IMPOSSIBLE
+from steadfit.runtime import progress
 
 FIRM_TOLERANCE = 1e-8
 """For each point. The last Newton step to a firm optimum then leaves under 1e-5 σ."""
@@ -185,26 +187,23 @@ def _challenged(whole: _Whole, optimum: Optimum | None = None) -> Found:
         if groups:
             challenge(problem, optimum, objects, partial(_rivals, optimum), None, groups)
         try_minorities(problem, optimum, whole.first.u)
-    if problem.objects == 1 and optimum.converged:
-        _try_aliases(whole, optimum)
-    return Found(optimum, whole.first.curvature)
+    found = Found(optimum, whole.first.curvature)
+    if whole.simple is not None and problem.objects > 1:
+        for only in open_to_aliases(problem, whole.simple, optimum, whole.starts).unsqueeze(1):
+            _search_alone(whole, found, only)
+    elif whole.simple is not None and optimum.converged:
+        try_aliases(problem, whole.simple, optimum, whole.starts)
+    return found
 
 
-def _try_aliases(whole: _Whole, optimum: Optimum) -> None:
-    """Scan each periodic parameter whose range a prior gives."""
-    problem, simple, only = whole.problem, whole.simple, torch.arange(1)
-    rows = [row for row in problem.periodic if problem.priors.free[row] in whole.starts.setup.given]
-    if not rows or simple is None:
-        return
-
-    def draw(count: int) -> Tensor:
-        noise = optimum.u[:, problem.curve_dim :, None].expand(-1, -1, count)
-        return torch.cat([whole.starts.cloud(simple, only, count), noise], 1)
-
-    widths = inverse_root(optimum.curvature)[0][0].norm(dim=1)
-    found = scanned(problem, optimum.u, widths, rows, draw).T.unsqueeze(0)
-    if (count := found.shape[2]) > 1:
-        challenge(problem, optimum, only, lambda some, block: found, None, count, count)
+def _search_alone(whole: _Whole, found: Found, only: Tensor) -> None:
+    """Give one object of a catalogue the search of a single table, which a period needs."""
+    with suppress(InputError):
+        alone = search(whole.problem.select(only), whole.starts.select(only))
+        for stored, own in zip(found.optimum, alone.optimum, strict=True):
+            stored[only] = own
+        found.curve_curvature[only] = alone.curve_curvature
+    progress("objects", int(only) / whole.problem.objects)
 
 
 def _rivals(optimum: Optimum, some: Problem, block: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from steadfit.errors import InputError
 from steadfit.problem.build import Setup
 from steadfit.problem.coordinates import standard_normal
 from steadfit.problem.curves import FunctionCurve, LinearCurve
+from steadfit.problem.objects import pick
 from steadfit.problem.plain import PlainProblem
 from steadfit.problem.priors import PriorSet, require_known
 from steadfit.problem.problem import Problem
@@ -42,6 +43,11 @@ class Starts:
                 if name in self.start:
                     public[:, row, 0] = self.start[name]
             self.theta = setup.curve.internal(public)
+
+    def select(self, objects: Tensor) -> "Starts":
+        """For some objects of a catalogue."""
+        start = {name: pick(value, objects).nan_to_num(1.0) for name, value in self.start.items()}
+        return Starts(self.setup.select(objects), start)
 
     def _checked(self, name: str, value: Any) -> Tensor:
         value = as_tensor(value, f"start[{name!r}]", self.setup.data.device)

@@ -26,6 +26,7 @@ from steadfit.problem.coordinates import (
 from steadfit.problem.curves import PRIOR_WIDTH, Curve, FunctionCurve, LinearCurve, ScaledCurve
 from steadfit.problem.function import ModelFunction
 from steadfit.problem.noise import Noise
+from steadfit.problem.objects import pick, pick_prior
 from steadfit.problem.observations import Observations, observe
 from steadfit.problem.priors import Prior, PriorSet, checked_priors, require_priors
 from steadfit.problem.problem import Problem, curve_inputs
@@ -152,6 +153,17 @@ class Setup:
             # The model may be NaN where y is missing, and need not be run there.
             self.rows, self.x, self.kept = _observed(self.data, self.noise, every_x=False)
         return function.pointwise
+
+    def select(self, objects: Tensor) -> "Setup":
+        """The same fit for some objects of a catalogue."""
+        return replace(
+            self,
+            data=self.data[objects],
+            given={name: pick_prior(prior, objects) for name, prior in self.given.items()},
+            rows=self.rows.select(objects),
+            x=pick(self.x, objects),
+            curve=self.curve.select(objects),
+        )
 
     def exposing(self, name: str) -> "Setup":
         """The same fit, in coordinates of which one is the parameter `name` itself."""

@@ -21,6 +21,7 @@ from steadfit.problem.target import Target
 from steadfit.problem.triangular import sufficient
 
 PART_ELEMENTS = 2**17
+PACE_POINTS = 1024
 LADDER_GROWTH = 4
 WIDE_LINEAR, WIDE_CURVE = 4, 10
 """From so many parameters on, the curvature is taken from the Jacobian."""
@@ -206,6 +207,12 @@ class Problem(Target):
             fits = consensus.consensus(self.thinned(consensus.POINTS), u[..., 0])
             groups.append(fits[:, :, None, torch.arange(u.shape[2]) % consensus.FITS])
         return torch.cat(groups, 2)
+
+    def pace(self, u: Tensor, step: Tensor) -> Tensor:
+        arena = self.thinned(PACE_POINTS)
+        here, there = (arena.curve_at(arena.split(at)[0])[0].nan_to_num() for at in (u, u + step))
+        spread = (here - here.mean(2, keepdim=True)).square().sum(0).mean(1, keepdim=True)
+        return ((there - here).square().sum(0) / spread).sqrt()
 
     def suspect(self, u: Tensor) -> Tensor:
         if self.noise.outliers:

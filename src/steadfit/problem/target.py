@@ -100,6 +100,10 @@ class Target:
         """Groups of points (1, dim, groups, trials) that may lead from draws u to another mode."""
         raise NotImplementedError
 
+    def pace(self, u: Tensor, step: Tensor) -> Tensor:
+        """How far a `step` from each draw moves a periodic curve, in its spread over the draws."""
+        raise NotImplementedError
+
     def suspect(self, u: Tensor) -> Tensor:
         """For each object, whether the fit at u (objects, dim, 1) is too poor to be the best."""
         return torch.zeros(u.shape[0], dtype=torch.bool)
