@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from steadfit.errors import InputError, require_choice
 
@@ -120,13 +119,8 @@ class _Elementwise(torch.autograd.Function):
     """A function of one tensor, which keeps its input and output for its own derivative."""
 
     @classmethod
-    def of(cls, z: Tensor) -> Tensor:
-        """`apply`, which costs 30 µs more than `forward`, only where a derivative may be asked."""
-        bare = not torch.is_grad_enabled() and z.numel() < LONG and unpack_dual(z).tangent is None
-        return cls.forward(z) if bare else cls.apply(z)
-
-    @classmethod
     def vmap(cls, info: Any, in_dims: tuple[int], z: Tensor) -> tuple[Tensor, int]:
+        """A generated rule would not let `forward` branch on the values."""
         return cls.apply(z), in_dims[0]
 
     @staticmethod
@@ -180,12 +174,12 @@ def log_normal_cdf(z: Value) -> Tensor:
     >>> f"{value.item():.7f} {torch.autograd.grad(value, z)[0].item():.7f}"
     '-804.6084420 40.0249688'
     """
-    return _LogNormalCdf.of(*floating(z))
+    return _LogNormalCdf.apply(*floating(z))
 
 
 def inverse_mills(z: Value) -> Tensor:
     r""":math:`\phi(z) / \Phi(z)`, the derivative of :math:`\ln \Phi(z)`."""
-    return _InverseMills.of(*floating(z))
+    return _InverseMills.apply(*floating(z))
 
 
 def limit_curvature(z: Tensor, mills: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from known import SIGMAS, numpy
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 from torch.autograd import gradcheck, gradgradcheck
 
 import steadfit as sf
@@ -191,3 +191,31 @@ def test_bad_arguments_are_named():
         lk.anomaly(0.0, 0.0, 1.0, 0.1, 1.0, form="treshold")
     with pytest.raises(sf.InputError, match="row 2"):
         lk.correlated_gaussian(torch.zeros(2), 0.0, torch.tensor([[1.0, 2.0], [2.0, 1.0]]))
+
+
+def test_long_arrays_of_limits_keep_every_digit(device):
+    """They take another route than short ones do."""
+    z = np.concatenate([np.linspace(-60, 30, 4001), [-1e9, -np.inf, np.inf, np.nan]])
+    long = torch.tensor(z, device=device)
+    found = sf.likelihoods.log_normal_cdf(long).cpu()
+    # The rounding of z / √2 alone costs z² units in the last place.
+    np.testing.assert_allclose(found, special.log_ndtr(z), rtol=1e-12)
+    mills = np.sqrt(2 / np.pi) / special.erfcx(-z[:-3] / np.sqrt(2))
+    np.testing.assert_allclose(sf.likelihoods.inverse_mills(long).cpu()[:-3], mills, rtol=1e-12)
+
+
+@pytest.mark.parametrize("points", [3, 3000])
+@pytest.mark.parametrize("graph", [False, True])
+def test_a_limit_under_vmap_and_forward_mode(points, graph):
+    z = -torch.logspace(0, 9, 2 * points, dtype=torch.float64).view(2, points)
+    batched = torch.func.vmap(sf.likelihoods.log_normal_cdf)
+    with torch.set_grad_enabled(graph):
+        np.testing.assert_allclose(batched(z), special.log_ndtr(z.numpy()), rtol=1e-12)
+        slopes = [
+            torch.func.jvp(f, (z,), (torch.ones_like(z),))[1]
+            for f in (batched, sf.likelihoods.log_normal_cdf)
+        ]
+    for slope in slopes:
+        np.testing.assert_allclose(
+            slope, np.sqrt(2 / np.pi) / special.erfcx(-z.numpy() / np.sqrt(2))
+        )

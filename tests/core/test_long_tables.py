@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from known import SIGMAS, assert_evidence, assert_mean, numpy, on_grid
+from known import SIGMAS, assert_evidence, assert_mean, floats, numpy, on_grid
 from scipy import stats
 from torch.distributions import Normal, Uniform
 
@@ -92,3 +92,50 @@ def test_the_emulator_knows_its_own_error(seed):
         stand_in = emulator(problem, population, 2000, 2000)
         errors = stand_in.likelihood(population.u) - problem.likelihood(population.u)
     assert 1 / 3 < float(errors.square().mean().sqrt()) / stand_in.error < 3
+    # The shift is a bound at three of its own errors. The particles add noise of their own.
+    z = (population.u[0] - population.u[0].mean(1, keepdim=True)) / population.u[0].std(
+        1, keepdim=True
+    )
+    figures = torch.cat([z, z.sign()])
+    shifts = (figures * (errors - errors.mean())).mean(1).abs()
+    assert shifts.max() < stand_in.shift + SIGMAS * errors.std() / z.shape[1] ** 0.5
+
+
+def with_rare_columns(points, columns, share, seed):
+    """Each of the indicator `columns` is set for ten points. Returns the data and the clean fit."""
+    rng = np.random.default_rng(seed)
+    group = rng.permutation(points) // 10
+    x = np.column_stack([rng.normal(size=points), *(group == k for k in range(columns))])
+    bad = rng.random(points) < share
+    y = 1 + x @ rng.normal(0, 20, columns + 1) + rng.normal(size=points)
+    y = np.where(bad, rng.normal(0, 300, points), y)
+    return x, y, np.linalg.lstsq(np.column_stack([np.ones(points), x])[~bad], y[~bad])[0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("call", "points", "columns", "share"),
+    [(sf.optimize, 20_000, 3, 0.15), (sf.optimize, 20_000, 1, 0.0002), (sf.fit, 3000, 30, 0.15)],
+)
+def test_a_parameter_that_rests_on_few_points_is_not_lost(call, points, columns, share, seed):
+    x, y, clean = with_rare_columns(points, columns, share, seed)
+    options = {"seed": 0, "method": "reweight", "draws": 2000} if call is sf.fit else {}
+    found = call(sf.models.linear, sf.Data(x, y, 1.0), outliers=True, **options)
+    # One error bar: the error of the mean of ten points is a third of that.
+    np.testing.assert_allclose(floats(found.values)[: len(clean)], clean, atol=1.0)
+
+
+def test_a_stranded_parameter_is_moved_onto_its_points():
+    x, y, clean = with_rare_columns(5000, 2, 0.15, seed=0)
+    with scoped(torch.device("cpu"), seed=0):
+        problem = setup(sf.models.linear, sf.Data(x, y, 1.0), outliers=True).flat(torch.zeros(1))
+        values = torch.tensor([*clean, 0.15, 0.0, 300.0]).view(1, -1, 1)
+
+        def at(values):
+            theta = torch.cat([problem.curve.internal(values[:, :4]), values[:, 4:]], 1)
+            return problem.priors.unconstrain(theta)[..., 0]
+
+        assert problem.rescued(at(values)) is None
+        values[0, 2:4] += 500
+        found = problem.reported(problem.rescued(at(values)).unsqueeze(-1))
+    np.testing.assert_allclose(found[0, :4, 0], clean, atol=SIGMAS)

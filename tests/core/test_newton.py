@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from torch.distributions import LogNormal, Normal, Uniform
+from torch.distributions import Beta, Gamma, HalfCauchy, LogNormal, Normal, Uniform
 
 import steadfit as sf
 from steadfit.problem import newton
 from steadfit.problem.build import setup
+from steadfit.problem.coordinates import Flat, Folded, Fraction, Positive
+from steadfit.problem.priors import PriorSet
 from steadfit.problem.target import Target
 from steadfit.runtime import scoped
 
@@ -32,6 +34,41 @@ def test_it_is_exact_for_a_linear_model(errors, outliers, catalogue, device):
     priors = {"c2": 0.3, "c4": Normal(1.0, 2.0)}
     found, expected, _ = both(sf.models.linear, data, 3, priors=priors, outliers=outliers)
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-8)
+
+
+@pytest.mark.parametrize("fixed", [{}, {"outlier_fraction": 0.2}, {"scatter": 0.3}])
+@pytest.mark.parametrize("outliers", [True, "uniform", "offset"])
+@pytest.mark.parametrize("beta", [None, 0.07])
+def test_it_is_exact_without_priors_and_along_the_bridge(beta, outliers, fixed, device):
+    data = sf.Data(X[:, 0], Y[1], (0.4, 0.7), upper=Y[1] < -1, lower=Y[1] > 1).to(device)
+    with scoped(data.device, seed=0):
+        problem = setup(sf.models.line, data, fixed, True, outliers).flat(torch.zeros(1, 2, 4))
+        problem = problem if beta is None else problem.annealed(torch.tensor([[beta]]))
+        u = torch.randn(4, problem.dim)
+        found, expected = newton.gauss_newton(problem, u, False), Target.hessian(problem, u, False)
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-8)
+
+
+@pytest.mark.parametrize("jacobian", [False, True])
+def test_the_derivatives_of_every_kind_of_prior(jacobian, device):
+    with scoped(torch.device(device), seed=0):
+        kinds = [Flat(), Folded(), Positive(), Fraction(), Normal(1.0, 2.0), LogNormal(0.3, 0.5)]
+        kinds += [Uniform(2.0, 5.0), Beta(2.0, 7.0), sf.distributions.LogUniform(0.1, 9.0)]
+        priors = PriorSet(
+            dict(zip("abcdefghijk", [*kinds, Gamma(2, 3), HalfCauchy(2)], strict=True))
+        )
+        u = 2 * torch.randn(2, priors.dim, 5)
+
+        def density(u):
+            return priors.log_prob(u) - (0 if jacobian else priors.log_jacobian(u))
+
+        for function, found in (
+            (priors.constrain, priors.derivatives(u)),
+            (density, priors.prior_derivatives(u, jacobian)),
+        ):
+            first = torch.func.grad(lambda u, function=function: function(u).sum())
+            second = torch.func.grad(lambda u, first=first: first(u).sum())
+            torch.testing.assert_close(found, (first(u), second(u)))
 
 
 def peak(x, level, height, centre, width):

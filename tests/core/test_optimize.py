@@ -241,3 +241,23 @@ def test_a_model_may_pass_torch_its_arguments_by_keyword():
     data = sf.Data([0, 1, 2, 3], [4, 2, 1, 0.5], 0.1)
     best = sf.optimize(lambda x, a, rate: a * torch.exp(input=-rate * x), data)
     np.testing.assert_allclose(floats(best.values), [4, math.log(2)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("outliers", [True, "uniform", "offset"])
+def test_the_good_points_may_be_a_minority(outliers, seed):
+    rng = np.random.default_rng(seed)
+    x, bad = rng.uniform(0, 10, 200), rng.random(200) < 0.65
+    y = 1 + 2 * x + 0.4 * rng.normal(size=200) + bad * rng.normal(6, 2, 200)
+    best = sf.optimize(line, sf.Data(x, y, 0.4), outliers=outliers)
+    assert abs(best.values["intercept"] - 1) < SIGMAS * best.errors["intercept"]
+
+
+def test_a_tight_clump_does_not_swap_roles_with_the_curve():
+    """With the curve through the clump, and all else an "offset" background, ln L is higher."""
+    rng = np.random.default_rng(0)
+    x, kind = rng.uniform(0, 10, 200), rng.random(200)
+    shift = np.where(kind < 0.08, -15.0, np.where(kind < 0.3, rng.normal(0, 8, 200), 0.0))
+    data = sf.Data(x, 1 + 2 * x + shift + 0.4 * rng.normal(size=200), 0.4)
+    best = sf.optimize(line, data, outliers="offset")
+    assert abs(best.values["intercept"] - 1) < SIGMAS * best.errors["intercept"]

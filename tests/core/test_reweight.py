@@ -91,7 +91,7 @@ def test_systematic_resampling_gives_each_draw_its_share(device):
     assert ((counts - 1000 * log_weights.softmax(1)).abs() < 1).all()
 
 
-@pytest.mark.parametrize(("points", "repeated", "largest"), [(4096, 0, 32), (4096, 2**20, 1024)])
+@pytest.mark.parametrize(("points", "repeated", "largest"), [(4096, 0, 32), (4096, 2**20, 1952)])
 def test_a_large_likelihood_gets_fewer_draws_at_a_time(points, repeated, largest):
     values, batches = torch.linspace(-2, 2, 2000, dtype=torch.float64), []
 
@@ -103,3 +103,15 @@ def test_a_large_likelihood_gets_fewer_draws_at_a_time(points, repeated, largest
     result = sf.reweight({"a": values}, lambda draws: draws["a"].zero_(), full)
     torch.testing.assert_close(result.log_weights, (values / 10).log_softmax(0))
     assert (sum(batches), max(batches)) == (2000, largest)
+
+
+@pytest.mark.parametrize(("library", "largest"), [(np, 1024), (torch, 16_384)])
+def test_a_likelihood_whose_size_cannot_be_seen_gets_few_draws(library, largest):
+    batches = []
+
+    def full(draws):
+        batches.append(len(draws["a"]))
+        return library.tanh(library.asarray(draws["a"]))
+
+    sf.reweight({"a": torch.linspace(-1, 1, 20_000)}, lambda draws: 0 * draws["a"], full)
+    assert max(batches) == largest

@@ -405,3 +405,17 @@ def test_the_map_is_scipys(model):
 
     best = optimize.minimize(misfit, np.zeros(len(names)), options={"eps": 1e-4})
     assert misfit(0) - best.fun < 0.01
+
+
+@pytest.mark.parametrize(("times", "share"), [(1, 0.03), (20, 0.02), (60, 0.3)])
+def test_the_probabilities_are_those_of_averaging_every_cell(times, share):
+    rng, x = np.random.default_rng(times), np.linspace(1, 2, 100)
+    shape = (times, len(x))
+    data = 5 * x + rng.normal(size=shape) + (rng.random(shape) < share) * rng.uniform(3, 60, shape)
+    priors = {"slope": torch.distributions.Normal(0.0, 10.0)}
+    post = sf.flag(lambda x, slope: slope * x, x, data, priors=priors, draws=256, seed=0)
+    slope, sigma, rate = (draws.view(-1, 1, 1) for draws in post.samples.values())
+    each = sf.likelihoods.anomaly_probability(
+        data, slope * torch.tensor(x), sigma, rate, np.ptp(data)
+    )
+    np.testing.assert_allclose(post.outlier_probability, each.mean(0), atol=np.exp(-9))

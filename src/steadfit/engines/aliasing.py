@@ -44,7 +44,7 @@ def aliases(target: Target, population: Population) -> Modes | None:
     known = target.highest(some)[..., 0]
     widths = population.mixture.within()[0].norm(dim=1)
     found = scanned(target, known, widths, target.periodic, partial(target.priors.sample, 1))
-    if len(found) < 2:
+    if not len(found):
         return None
     return that_matter(target, target, distinct(climbed(target, torch.cat([known, found])), None))
 
@@ -76,7 +76,10 @@ def _pace(target: Target, known: Tensor, widths: Tensor, row: int, edges: Tensor
 def scanned(
     target: Target, known: Tensor, widths: Tensor, rows: Sequence[int], draw: Draw
 ) -> Tensor:
-    """Points (count, dim) that fit about as well as `known`, from scans along `rows`."""
+    """Points (count, dim) that fit about as well as `known` or better, from scans along `rows`.
+
+    There are none if `known` has no rival.
+    """
     draws, widths = draw(16 * BINS), widths.unsqueeze(0)
     rows = [row for row in rows if has_room(target, known, widths, row, draws)]
     for arena in filter(None, (target.sketch(), *target.ladder(), target)) if rows else ():
@@ -88,8 +91,10 @@ def scanned(
             modes = distinct(climbed(arena, torch.cat([starts for starts, _ in scans])), here)
             if len(wrapped := _wrapped(arena, modes.u)):
                 modes = distinct(climbed(arena, wrapped), modes)
-            return modes.u[modes.value > modes.value[0] - PLAINLY]
-    return known
+            kept = modes.value > modes.value[0] - PLAINLY
+            unrivalled = kept.sum() == 1 and modes.value[0] < here.value + 1
+            return known[:0] if unrivalled else modes.u[kept]
+    return known[:0]
 
 
 def _wrapped(target: Target, u: Tensor) -> Tensor:

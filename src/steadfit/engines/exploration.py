@@ -11,7 +11,14 @@ from steadfit.engines.aliasing import aliases
 from steadfit.engines.curvature import inverse_root
 from steadfit.engines.hunting import hunt, rival_modes, with_twins
 from steadfit.engines.mixture import Mixture, root_of
-from steadfit.engines.modes import Modes, climbed_from, with_modes
+from steadfit.engines.modes import (
+    NEGLIGIBLE,
+    Modes,
+    climbed_from,
+    distinct,
+    that_matter,
+    with_modes,
+)
 from steadfit.engines.optimizer import Optimum, led_in, near_mode
 from steadfit.engines.pool import draw
 from steadfit.engines.tempering import Path, Population, from_prior_to, temper
@@ -54,9 +61,27 @@ def explore(target: Target, thorough: bool = False) -> Population:
         return population
     if target.has_rivals or target.contested(population.u[..., :1]):
         population = including(target, population, rival_modes(target, population))
+    population = including(target, population, _rescued(target, population.u))
     if thorough or doubtful(target, population):
-        population = including(target, population, hunt(target, population))
+        modes = None if thorough else _by_scanning(target, population)
+        population = including(target, population, modes or hunt(target, population))
     return including(target, population, aliases(target, population))
+
+
+def _rescued(target: Target, u: Tensor) -> Modes | None:
+    """The mode that `Target.rescued` leads to from the best of some draws u, if there is one."""
+    if target.annealed(None) is None:
+        return None
+    start = target.rescued(target.highest(u[..., :: -(-u.shape[2] // 8)])[..., 0])
+    return None if start is None else climbed_from(target, start)
+
+
+def _by_scanning(target: Target, population: Population) -> Modes | None:
+    """A period that tempering missed, if a scan finds one that plainly fits."""
+    modes = aliases(target, population)
+    if modes is None or modes.log_evidence[0] < population.log_evidence + NEGLIGIBLE:
+        return None
+    return None if target.suspect(modes.u[:1, :, None]) else with_twins(target, modes)
 
 
 def doubtful(target: Target, population: Population) -> Tensor:
@@ -189,6 +214,8 @@ def _by_newton(target: Target) -> Population | None:
     if target.dim < LAPLACE_DIM:
         return None
     modes = with_twins(target, climbed_from(target, _starts(target)))
+    if modes is not None and (higher := _rescued(target, modes.u[:1, :, None])) is not None:
+        modes = that_matter(target, target, distinct(higher, modes))
     if modes is None or target.suspect(modes.u[:1, :, None]):
         return None
     population, efficiency = _weighted_from(target, modes.mixture(), _check_count(target))

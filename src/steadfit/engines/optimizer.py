@@ -39,6 +39,10 @@ class Optimum(NamedTuple):
     def take(self, index: Tensor) -> "Optimum":
         return Optimum(*(tensor[index] for tensor in self))
 
+    def store(self, index: Tensor, rows: "Optimum") -> None:
+        for stored, new in zip(self, rows, strict=True):
+            stored[index] = new
+
 
 def maximize(
     target: Target,
@@ -77,8 +81,7 @@ def maximize(
             found, left[at], lingered[at] = climbs.together(
                 some, u, _host(heights), left[at], lingered[at], 1 - len(active) / count
             )
-            for stored, new in zip(best, found, strict=True):
-                stored[block] = new
+            best.store(block, found)
         value, active = best.value, torch.as_tensor(np.flatnonzero(left))
     return best
 

@@ -20,7 +20,7 @@ def try_aliases(problem: Problem, simple: Problem, optimum: Optimum, starts: Sta
     only, widths = torch.arange(1), inverse_root(optimum.curvature)[0][0].norm(dim=1)
     draw = partial(_draws, simple, optimum, starts, only)
     found = scanned(problem, optimum.u, widths, rows, draw).T.unsqueeze(0)
-    if (count := found.shape[2]) > 1:
+    if count := found.shape[2]:
         challenge(problem, optimum, only, lambda some, block: found, None, count, count)
 
 

@@ -54,8 +54,7 @@ def challenge(
         # A tie goes to the first start, which keeps the user's choice among equivalent solutions.
         better = _height(some, rival) > _height(some, held) + margin
         better |= rival.converged & ~held.converged & (rival.value > held.value - SAME_HEIGHT)
-        for stored, found in zip(optimum, rival, strict=True):
-            stored[block[better]] = found[better]
+        optimum.store(block[better], rival.take(better))
     return torch.cat(agreeing)
 
 

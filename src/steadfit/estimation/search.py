@@ -187,6 +187,7 @@ def _challenged(whole: _Whole, optimum: Optimum | None = None) -> Found:
         if groups:
             challenge(problem, optimum, objects, partial(_rivals, optimum), None, groups)
         try_minorities(problem, optimum, whole.first.u)
+        _rescue(problem, optimum)
     found = Found(optimum, whole.first.curvature)
     if whole.simple is not None and problem.objects > 1:
         for only in open_to_aliases(problem, whole.simple, optimum, whole.starts).unsqueeze(1):
@@ -196,12 +197,23 @@ def _challenged(whole: _Whole, optimum: Optimum | None = None) -> Found:
     return found
 
 
+def _rescue(problem: Problem, optimum: Optimum) -> None:
+    """In a catalogue of short tables, the other starts have already reached every point."""
+    if problem.objects > 1 and problem.points < problem.first_rung:
+        return
+    for only in torch.arange(problem.objects).unsqueeze(1):
+        alone = problem.select(only)
+        if (start := alone.rescued(optimum.u[only])) is not None:
+            higher = maximize(alone, start, tolerance=_tolerance(problem))
+            if higher.converged:
+                optimum.store(only, higher)
+
+
 def _search_alone(whole: _Whole, found: Found, only: Tensor) -> None:
     """Give one object of a catalogue the search of a single table, which a period needs."""
     with suppress(InputError):
         alone = search(whole.problem.select(only), whole.starts.select(only))
-        for stored, own in zip(found.optimum, alone.optimum, strict=True):
-            stored[only] = own
+        found.optimum.store(only, alone.optimum)
         found.curve_curvature[only] = alone.curve_curvature
     progress("objects", int(only) / whole.problem.objects)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from steadfit import likelihoods
-from steadfit.problem import consensus, newton, phases
+from steadfit.problem import consensus, newton, phases, stranded
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
 from steadfit.problem.noise import Components, Noise, annealed, summed
 from steadfit.problem.objects import pick
@@ -207,6 +207,9 @@ class Problem(Target):
             fits = consensus.consensus(self.thinned(consensus.POINTS), u[..., 0])
             groups.append(fits[:, :, None, torch.arange(u.shape[2]) % consensus.FITS])
         return torch.cat(groups, 2)
+
+    def rescued(self, u: Tensor) -> Tensor | None:
+        return stranded.rescued(self, u)
 
     def pace(self, u: Tensor, step: Tensor) -> Tensor:
         arena = self.thinned(PACE_POINTS)

@@ -100,6 +100,10 @@ class Target:
         """Groups of points (1, dim, groups, trials) that may lead from draws u to another mode."""
         raise NotImplementedError
 
+    def rescued(self, u: Tensor) -> Tensor | None:
+        """A higher point than u (1, dim) that no climb would reach, if the target knows one."""
+        return None
+
     def pace(self, u: Tensor, step: Tensor) -> Tensor:
         """How far a `step` from each draw moves a periodic curve, in its spread over the draws."""
         raise NotImplementedError
