@@ -134,7 +134,7 @@ class _LogNormalCdf(_Elementwise):
     def forward(z: Tensor) -> Tensor:
         if not _in_bulk(z):
             return torch.special.log_ndtr(z)
-        upper, tail = (z > 0).double(), torch.erfc(z.abs().mul_(math.sqrt(0.5))).mul_(0.5)
+        upper, tail = (~z.signbit()).double(), torch.erfc(z.abs().mul_(math.sqrt(0.5))).mul_(0.5)
         cdf = upper + tail.copysign_(-z)
         # What that sum rounded away is all of ln Φ, far above zero.
         rounded = tail.add_(upper.sub_(cdf)).div_(cdf)

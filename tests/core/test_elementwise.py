@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from known import SIGMAS
 
 import steadfit as sf
 from steadfit.problem.curves import FunctionCurve
@@ -119,3 +120,23 @@ def test_scatter_about_a_curve_that_is_all_fixed():
     assert float(best.values["scatter"]) == pytest.approx(np.sqrt(np.mean(noise**2)))
     for result in (best, sf.fit(ELEMENTWISE["line"], data, priors=fixed, draws=500, seed=0)):
         np.testing.assert_allclose(result.predict(x).upper, 1 + 2 * x)
+
+
+def test_a_model_that_keeps_a_function_of_x():
+    kept, x = [], np.linspace(0, 1, 30)
+
+    def model(x, a, b):
+        kept[:] = kept or [torch.log(x + 1)]
+        return a + b * kept[0]
+
+    best = sf.optimize(model, sf.Data(x, 1 + 2 * np.log(x + 1), 0.1))
+    assert float(best.values["b"]) == pytest.approx(2)
+
+
+def test_limits_that_equal_the_model_exactly():
+    """Before the onset both are zero, where the sign of z is a matter of its sign bit."""
+    x = np.linspace(0, 10, 6000)
+    y = 2 * np.clip(x - 5, 0, None) + 0.3 * np.random.default_rng(0).normal(size=len(x))
+    data = sf.Data(x, y.clip(0), 0.3, upper=y < 0)
+    best = sf.optimize(lambda x, a, b: a * torch.clamp(x - b, min=0), data, start={"a": 1, "b": 4})
+    assert abs(best.values["b"] - 5) < SIGMAS * best.errors["b"]

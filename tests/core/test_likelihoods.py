@@ -195,7 +195,9 @@ def test_bad_arguments_are_named():
 
 def test_long_arrays_of_limits_keep_every_digit(device):
     """They take another route than short ones do."""
-    z = np.concatenate([np.linspace(-60, 30, 4001), [-1e9, -np.inf, np.inf, np.nan]])
+    z = np.concatenate(
+        [np.linspace(-60, 30, 4001), [0.0, -0.0, 5e-324, -5e-324, -1e9, -np.inf, np.inf, np.nan]]
+    )
     long = torch.tensor(z, device=device)
     found = sf.likelihoods.log_normal_cdf(long).cpu()
     # The rounding of z / √2 alone costs z² units in the last place.

@@ -64,3 +64,10 @@ def test_a_catalogue_of_known_periods_is_fitted_together(monkeypatch):
     x, y = nightly([0.41] * 12, phases)
     best = sf.optimize(wave, sf.Data(x, y, ERROR), priors=PRIORS | {"period": 1 / 0.41})
     assert (abs(best.values["phase"].numpy() - phases) < 4.5 * best.errors["phase"].numpy()).all()
+
+
+def test_a_missing_or_impossible_start_does_not_stop_the_search():
+    x, y = nightly([0.41, 0.13, 0.29], [1.0, -1.0, 0.0], points=60)
+    priors, start = PRIORS | {"period": Uniform(2.0, 10.0)}, {"period": [1 / 0.41, np.nan, 30.0]}
+    best = sf.optimize(wave, sf.Data(x, y, ERROR), priors=priors, start=start)
+    np.testing.assert_allclose(1 / best.values["period"], [0.41, 0.13, 0.29], atol=1 / NIGHTS)

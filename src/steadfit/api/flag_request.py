@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from steadfit.errors import InputError
-from steadfit.problem.coordinates import bounds, true_support
 from steadfit.problem.priors import Prior, checked_priors
+from steadfit.problem.supports import bounds, true_support
 from steadfit.waterfall.cells import Cells
 from steadfit.waterfall.maps import Maps, PerCell
 

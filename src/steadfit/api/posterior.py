@@ -15,10 +15,10 @@ from steadfit.engines import sampling
 from steadfit.engines.draws import Draws
 from steadfit.errors import InputError, require_choice
 from steadfit.problem.build import Setup, require_data, setup
-from steadfit.problem.coordinates import bounds, true_support
 from steadfit.problem.curves import FunctionCurve
 from steadfit.problem.pointwise import CURVED, too_curved
 from steadfit.problem.problem import Problem
+from steadfit.problem.supports import bounds, true_support
 from steadfit.results.posterior import Posterior, by_name, summarise
 from steadfit.results.prediction import Predictor
 from steadfit.runtime import resolve_device, resolve_seed, scoped, whole_number

@@ -23,7 +23,8 @@ LEAST_RADIANS = 12.0
 ROUGH_BINS, ROUGH_DRAWS = 8, 128
 NUDGE = 0.3
 """In widths of the mode: the step across which the curve's pace is measured."""
-TRIALS_A_WIDTH = 2
+TRIALS_A_WIDTH, TRIALS_A_RADIAN = 2, 32
+"""Whichever gives fewer: precise data make a mode narrow, but not the slopes that lead to it."""
 BUDGET = 2e9
 """The most trials along one number, times the cost of each."""
 EDGE = 3.5
@@ -113,7 +114,7 @@ def _scan(
     pace = _pace(target, mode.u, widths, row, edges)[0]
     starts, lengths = edges[0, :-1], edges[0].diff()
     needs = (pace[1:] / pace[0]).nan_to_num(1.0, 1.0) * lengths * TRIALS_A_WIDTH / widths[0, row]
-    needs = needs.clamp(16, BUDGET)
+    needs = torch.fmin(needs, TRIALS_A_RADIAN * pace[1:] * lengths).clamp(16, BUDGET)
     trials = int(min(float(needs.sum()), BUDGET / target.cost))
     others = torch.ones(target.dim, 1, dtype=torch.bool)
     others[target.periodic] = False

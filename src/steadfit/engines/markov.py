@@ -17,7 +17,7 @@ from steadfit.engines.importance import tails_for, with_tails
 from steadfit.engines.kernel import ManyChainHMC
 from steadfit.engines.pool import draw
 from steadfit.engines.tempering import Population
-from steadfit.problem.coordinates import true_support
+from steadfit.problem.supports import true_support
 from steadfit.problem.target import Target
 from steadfit.runtime import progress
 

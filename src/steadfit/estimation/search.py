@@ -1,6 +1,5 @@
 """The search for the best of several optima, for one object or a catalogue."""
 
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -11,15 +10,11 @@ from steadfit.engines.curvature import inverse_root
 from steadfit.engines.optimizer import Optimum, led_in, maximize
 from steadfit.errors import InputError
 from steadfit.estimation.aliases import open_to_aliases, try_aliases
-from steadfit.estimation.challenge import challenge
-from steadfit.estimation.minorities import try_minorities
-from steadfit.estimation.restarts import CLIMBS, try_other_starts_where_needed
+from steadfit.estimation.mixtures import challenge_mixture
+from steadfit.estimation.restarts import try_other_starts_where_needed
 from steadfit.estimation.starts import CANDIDATES, Starts
-from steadfit.estimation.verdict import decisive, unclustered
-from steadfit.problem import consensus, newton
-from steadfit.problem.coordinates import standard_normal
+from steadfit.estimation.verdict import decisive, held_by_detections, unclustered
 from steadfit.problem.curves import LinearCurve
-from steadfit.problem.phases import SHRINKAGES
 from steadfit.problem.plain import PlainProblem, plain
 from steadfit.problem.priors import PriorSet
 from steadfit.problem.problem import Problem
@@ -31,7 +26,8 @@ FIRM_TOLERANCE = 1e-8
 NEAR = 1e-5
 """A tolerance from which Newton's method finishes in a step."""
 LONG = 10_000
-FAIR_RUNGS = 8
+FAIR_RUNGS, FAIR_SHARE = 8, 0.4
+"""The size of a fair subset, and the least share of its due information in any direction."""
 FEWEST_OUTLIERS = 10
 
 
@@ -59,25 +55,8 @@ def search(problem: Problem, starts: Starts) -> Found:
     if not problem.noise.names and rows.x is None and rows.minus is None and all(priors.affine):
         # The plain problem is then the whole one, and its curvature the exact one.
         optimum = _climb(simple, *start, _tolerance(problem))
-        return Found(optimum, optimum.curvature, _held_by_detections(simple, optimum))
+        return Found(optimum, optimum.curvature, held_by_detections(simple, optimum))
     return _challenged(_Whole(problem, starts, simple, _climb(simple, *start)))
-
-
-def _held_by_detections(simple: PlainProblem, optimum: Optimum) -> bool:
-    """Whether the detections alone give a linear fit a fair share of its curvature, every way.
-
-    Their terms are parabolas and the limits' are concave, so it then falls off on all sides.
-    """
-    rows = simple.rows
-    if simple.objects > 1 or not simple.priors.flat or rows.variance is None:
-        return False
-    root, null = inverse_root(optimum.curvature)
-    if null.any() or rows.sign is None:
-        return not null.any()
-    weight = (rows.sign == 0) / rows.variance * (1.0 if rows.weight is None else rows.weight)
-    columns = newton.linearised(simple, optimum.u, simple.priors.constrain(optimum.u[..., None]))[1]
-    bend = newton.normal_equations(columns, weight[..., 0], weight[..., 0])[1]
-    return bool(torch.linalg.eigvalsh(root.mT @ bend @ root).min() > 0.05)
 
 
 def _nonlinear(
@@ -165,29 +144,15 @@ class _Whole(NamedTuple):
         simple = plain(subset, self.simple.priors, lambda: self.starts.setup.scales.spread)
         root = inverse_root(self.first.curvature)[0]
         shares = root.mT @ simple.gauss_newton(self.first.u)[1] @ root * (problem.points / count)
-        return (
-            subset
-            if torch.linalg.eigvalsh(shares.nan_to_num(0.0, 0.0, 0.0)).min() > 0.4
-            else problem
-        )
+        least = torch.linalg.eigvalsh(shares.nan_to_num(0.0, 0.0, 0.0)).min()
+        return subset if least > FAIR_SHARE else problem
 
 
 def _challenged(whole: _Whole, optimum: Optimum | None = None) -> Found:
     """The optimum from the plain fit, or a better one if there are outliers to make others."""
     problem, optimum = whole.problem, optimum or whole.climb()
-    objects = torch.arange(problem.objects)
     if problem.noise.outliers:
-        challenge(problem, optimum, objects, whole.cloud, None, 2 * CLIMBS)
-        if not problem.has_rivals:
-            blocks = problem.blocks(objects, consensus.FITS)
-            objects = objects[
-                torch.cat([some.contested(optimum.u[at, :, None]) for at, some in blocks])
-            ]
-        groups = SHRINKAGES * problem.has_rivals + consensus.applies(problem)
-        if groups:
-            challenge(problem, optimum, objects, partial(_rivals, optimum), None, groups)
-        try_minorities(problem, optimum, whole.first.u)
-        _rescue(problem, optimum)
+        challenge_mixture(problem, optimum, whole.cloud, whole.first.u, _tolerance(problem))
     found = Found(optimum, whole.first.curvature)
     if whole.simple is not None and problem.objects > 1:
         for only in open_to_aliases(problem, whole.simple, optimum, whole.starts).unsqueeze(1):
@@ -197,32 +162,18 @@ def _challenged(whole: _Whole, optimum: Optimum | None = None) -> Found:
     return found
 
 
-def _rescue(problem: Problem, optimum: Optimum) -> None:
-    """In a catalogue of short tables, the other starts have already reached every point."""
-    if problem.objects > 1 and problem.points < problem.first_rung:
-        return
-    for only in torch.arange(problem.objects).unsqueeze(1):
-        alone = problem.select(only)
-        if (start := alone.rescued(optimum.u[only])) is not None:
-            higher = maximize(alone, start, tolerance=_tolerance(problem))
-            if higher.converged:
-                optimum.store(only, higher)
-
-
 def _search_alone(whole: _Whole, found: Found, only: Tensor) -> None:
     """Give one object of a catalogue the search of a single table, which a period needs."""
-    with suppress(InputError):
+    progress("objects", int(only) / whole.problem.objects)
+    try:
         alone = search(whole.problem.select(only), whole.starts.select(only))
+    except InputError:
+        found.optimum.converged[only] = False
+        return
+    held = found.optimum.take(only)
+    if not (held.converged and held.value > alone.optimum.value):
         found.optimum.store(only, alone.optimum)
         found.curve_curvature[only] = alone.curve_curvature
-    progress("objects", int(only) / whole.problem.objects)
-
-
-def _rivals(optimum: Optimum, some: Problem, block: Tensor) -> Tensor:
-    root = inverse_root(optimum.curvature[block])[0]
-    steps = (root @ standard_normal(len(block), some.dim, CANDIDATES // 4)).nan_to_num()
-    steps = torch.where(some.priors.nonlinear[:, None], steps.clamp(-2, 2), steps)
-    return some.rivals(optimum.u[block, :, None] + steps).flatten(2)
 
 
 def _climb(

@@ -44,10 +44,17 @@ class Starts:
                     public[:, row, 0] = self.start[name]
             self.theta = setup.curve.internal(public)
 
-    def select(self, objects: Tensor) -> "Starts":
-        """For some objects of a catalogue."""
-        start = {name: pick(value, objects).nan_to_num(1.0) for name, value in self.start.items()}
-        return Starts(self.setup.select(objects), start)
+    def select(self, only: Tensor) -> "Starts":
+        """For one object of a catalogue, without any start that is missing or outside its prior."""
+        setup = self.setup.select(only)
+
+        def usable(name: str, value: Tensor) -> bool:
+            prior = setup.given.get(name)
+            u = value if prior is None else PriorSet({name: prior}).unconstrain(value.view(1, 1, 1))
+            return bool(u.isfinite())
+
+        start = {name: pick(value, only) for name, value in self.start.items()}
+        return Starts(setup, {name: value for name, value in start.items() if usable(name, value)})
 
     def _checked(self, name: str, value: Any) -> Tensor:
         value = as_tensor(value, f"start[{name!r}]", self.setup.data.device)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from steadfit.engines.curvature import drops, inverse_root
 from steadfit.engines.optimizer import Optimum
+from steadfit.problem import newton
 from steadfit.problem.plain import PlainProblem
 
 SIGMAS = 3.0
@@ -22,6 +23,8 @@ FEWEST_POINTS = 30
 """To tell noise from signal without error bars."""
 MOST_SORTED = 20_000
 """Sorting more points costs more than the other starts do."""
+DETECTED_SHARE = 0.05
+"""With so much of the curvature, ln L falls by ten times `FLAT_DROP` within 3σ."""
 SCAN_MARGIN = 1.0
 """In σ, above the largest excursion that noise is expected to make."""
 
@@ -36,6 +39,23 @@ def decisive(problem: PlainProblem, optimum: Optimum) -> bool:
     steps = root @ (root / root.norm(dim=2, keepdim=True)).mT
     steps = DISTANCE * math.sqrt(loss) * torch.cat([steps, -steps], 2)
     return bool((drops(problem, optimum, steps) > loss).all())
+
+
+def held_by_detections(simple: PlainProblem, optimum: Optimum) -> bool:
+    """Whether the detections alone give a linear fit a fair share of its curvature, every way.
+
+    Their terms are parabolas and the limits' are concave, so it then falls off on all sides.
+    """
+    rows = simple.rows
+    if simple.objects > 1 or not simple.priors.flat or rows.variance is None:
+        return False
+    root, null = inverse_root(optimum.curvature)
+    if null.any() or rows.sign is None:
+        return not null.any()
+    weight = (rows.sign == 0) / rows.variance * (1.0 if rows.weight is None else rows.weight)
+    columns = newton.linearised(simple, optimum.u, simple.priors.constrain(optimum.u[..., None]))[1]
+    bend = newton.normal_equations(columns, weight[..., 0], weight[..., 0])[1]
+    return bool(torch.linalg.eigvalsh(root.mT @ bend @ root).min() > DETECTED_SHARE)
 
 
 def unclustered(problem: PlainProblem, probability: Tensor) -> bool:

@@ -14,15 +14,7 @@ from steadfit import models
 from steadfit.data import Data, anywhere
 from steadfit.data.chunked import ChunkedCatalogue
 from steadfit.errors import InputError, NoDataError
-from steadfit.problem.coordinates import (
-    Block,
-    Flat,
-    Folded,
-    Fraction,
-    Positive,
-    bounds,
-    true_support,
-)
+from steadfit.problem.coordinates import Block, Flat, Folded, Fraction, Positive
 from steadfit.problem.curves import PRIOR_WIDTH, Curve, FunctionCurve, LinearCurve, ScaledCurve
 from steadfit.problem.function import ModelFunction
 from steadfit.problem.noise import Noise
@@ -33,6 +25,7 @@ from steadfit.problem.problem import Problem, curve_inputs
 from steadfit.problem.scales import Scales, central_x, scales
 from steadfit.problem.signature import model_name, parameter_names, shared_constants
 from steadfit.problem.spectral import to_microns
+from steadfit.problem.supports import bounds, true_support
 
 MAX_PARAMETERS = 1000
 

@@ -166,7 +166,9 @@ class ModelFunction:
     def _is_elementwise(self, x: Tensor, values: Tensor) -> bool:
         named = zip(self.names, values[:, 0].unbind(), strict=True)
         free = {name: value for name, value in named if name not in self.constants}
-        if (seen := trace(self.function, x, free, self.constants)) is not None:
+        # Twice, since a model that keeps something from its first call shows it only in the next.
+        seen = trace(self.function, x, free, self.constants)
+        if (seen := seen and trace(self.function, x, free, self.constants)) is not None:
             self.elementwise, self.pointwise, self.work = True, True, seen.work
             self.periodic = tuple(name for name in self.names if name in seen.periodic)
         return seen is not None

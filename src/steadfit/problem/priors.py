@@ -20,9 +20,9 @@ from steadfit.problem.coordinates import (
     Logistic,
     Pair,
     merged,
-    true_support,
 )
 from steadfit.problem.objects import map_tensors
+from steadfit.problem.supports import true_support
 
 Prior = Distribution | Tensor
 """A distribution, or the value of a fixed parameter; either may have one entry an object."""
