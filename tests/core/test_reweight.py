@@ -91,7 +91,9 @@ def test_systematic_resampling_gives_each_draw_its_share(device):
     assert ((counts - 1000 * log_weights.softmax(1)).abs() < 1).all()
 
 
-@pytest.mark.parametrize(("points", "repeated", "largest"), [(4096, 0, 32), (4096, 2**20, 1952)])
+@pytest.mark.parametrize(
+    ("points", "repeated", "largest"), [(4096, 0, 32), (4096, 2**18, 511), (4096, 2**20, 1952)]
+)
 def test_a_large_likelihood_gets_fewer_draws_at_a_time(points, repeated, largest):
     values, batches = torch.linspace(-2, 2, 2000, dtype=torch.float64), []
 

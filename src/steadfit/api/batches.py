@@ -42,8 +42,10 @@ class Batched:
             first = self._once(draws, 0, FEWEST_DRAWS)
         with Watch() as large:
             second = self._once(draws, FEWEST_DRAWS, 2 * FEWEST_DRAWS)
-        size = max(large.largest - small.largest, 1) / FEWEST_DRAWS
         work = max(large.total - small.total, 1) / FEWEST_DRAWS
+        # An array that every call shares may be the largest in both, and hide those that grow.
+        hidden = large.largest < 2 * small.largest
+        size = work if hidden else max(large.largest - small.largest, 1) / FEWEST_DRAWS
         repeated = 2 * small.total - large.total
         batch = max(2 * CACHE_ELEMENTS / size, AMORTISED * repeated / work, FEWEST_DRAWS)
         most = MOST_DRAWS if large.exported else MOST_SEEN_DRAWS
