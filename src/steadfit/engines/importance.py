@@ -18,6 +18,7 @@ LEAST_EFFICIENCY, HOPELESS = 0.03, 0.01
 """Shares of the draws that are effective: what to aim at, and what can still be trusted."""
 MANY_DRAWS = 20_000
 SPARE_DRAWS, SPARE_COST = 8192, 1e6
+"""Draws within both limits add little to the time of a call."""
 MAX_COMPONENTS = 48
 PATCHED_K = 0.6
 """A proposal is mended before its Pareto k reaches the limit."""
@@ -100,11 +101,12 @@ def _training_set(pool: Pool, population: Population, trust: float) -> tuple[Ten
 
 
 def weighted_pool(
-    target: Target, population: Population, draws: int
+    target: Target, population: Population, draws: int, spare: float = 0.0
 ) -> tuple[Pool, Tensor, Tensor]:
     """Weighted draws worth nearly `draws`, their Pareto k, and whether they can be trusted.
 
-    `population.mixture` is improved along the way.
+    `population.mixture` is improved along the way. Up to `spare` draws are made if fewer would
+    leave resampling to repeat some.
     """
     core, pool = adapt(target, population, draws)
     if target.objects == 1 and target.dim < LOCAL_DIM and core.components >= RIDGE_COMPONENTS:
@@ -114,10 +116,7 @@ def weighted_pool(
     hopeful = efficiency > HOPELESS or target.objects > 1
     if hopeful:
         wanted = int(max(0.75 * draws / max(efficiency, NOISY_EFFICIENCY), 1000))
-        if target.objects == 1:
-            # Where more draws are nearly free, there are enough for hardly any to be repeated.
-            spare = min(SPARE_DRAWS, SPARE_COST / target.cost, 1.3 * draws / efficiency)
-            wanted = max(wanted, int(spare))
+        wanted = max(wanted, int(min(spare, 1.3 * draws / max(efficiency, NOISY_EFFICIENCY))))
         # A pool that helped to choose between proposals would flatter the winner.
         kept = [pool] if core is population.mixture else []
         if wanted > sum(each.size for each in kept):
@@ -136,7 +135,8 @@ def weighted_pool(
 
 def importance_sample(target: Target, population: Population, draws: int) -> Draws:
     """Equally weighted posterior draws, and the evidence."""
-    pool, k, trusted = weighted_pool(target, population, draws)
+    spare = min(SPARE_DRAWS, SPARE_COST / target.cost) if target.objects == 1 else 0.0
+    pool, k, trusted = weighted_pool(target, population, draws, spare)
     index = weights.resample(pool.log_weights, draws)
     u = weights.take(pool.u, index)
     return Draws(
