@@ -1,7 +1,6 @@
 """Data and models that could give a wrong answer without any sign of it."""
 
 import math
-from functools import partial
 
 import numpy as np
 import pyro.distributions
@@ -226,23 +225,3 @@ def test_a_start_at_an_alias_does_not_settle_the_period():
     start, priors = {"amplitude": 1, "frequency": 0.31}, {"frequency": Uniform(0.05, 2.0)}
     best = sf.optimize(wave, data, start=start, priors=priors)
     assert float(best.values["frequency"]) == pytest.approx(1.31, abs=1e-3)
-
-
-@pytest.mark.parametrize("call", [sf.optimize, partial(sf.fit, seed=0)], ids=["optimize", "fit"])
-def test_the_true_period_beats_the_aliases_of_nightly_sampling(call):
-    """On a subset of the points they fit equally well, and on all of them χ² passes each."""
-
-    def wave(x, amplitude, period, phase, level):
-        return level + amplitude * torch.sin(2 * torch.pi * x / period + phase)
-
-    rng = np.random.default_rng(0)
-    x = torch.tensor(np.sort(rng.integers(0, 700, 3000) + rng.normal(0, 0.02, 3000)))
-    data = sf.Data(x, wave(x, 1, 1 / 1.31, 1, 0).numpy() + 0.7 * rng.normal(size=3000), 0.7)
-    priors = {
-        "amplitude": torch.distributions.HalfNormal(3.0),
-        "period": sf.distributions.LogUniform(0.3, 20.0),
-        "phase": Uniform(-3.1416, 3.1416),
-        "level": Normal(0.0, 3.0),
-    }
-    found = call(wave, data, priors=priors)
-    assert abs(found.values["period"] - 1 / 1.31) < SIGMAS * found.errors["period"]

@@ -1,8 +1,11 @@
 """Periods under nightly sampling, against a least-squares periodogram."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+from known import SIGMAS
 from torch.distributions import HalfNormal, Normal, Uniform
 
 import steadfit as sf
@@ -63,7 +66,9 @@ def test_a_catalogue_of_known_periods_is_fitted_together(monkeypatch):
     phases = np.linspace(-2.5, 2.5, 12)
     x, y = nightly([0.41] * 12, phases)
     best = sf.optimize(wave, sf.Data(x, y, ERROR), priors=PRIORS | {"period": 1 / 0.41})
-    assert (abs(best.values["phase"].numpy() - phases) < 4.5 * best.errors["phase"].numpy()).all()
+    assert (
+        abs(best.values["phase"].numpy() - phases) < SIGMAS * best.errors["phase"].numpy()
+    ).all()
 
 
 def test_a_missing_or_impossible_start_does_not_stop_the_search():
@@ -71,3 +76,13 @@ def test_a_missing_or_impossible_start_does_not_stop_the_search():
     priors, start = PRIORS | {"period": Uniform(2.0, 10.0)}, {"period": [1 / 0.41, np.nan, 30.0]}
     best = sf.optimize(wave, sf.Data(x, y, ERROR), priors=priors, start=start)
     np.testing.assert_allclose(1 / best.values["period"], [0.41, 0.13, 0.29], atol=1 / NIGHTS)
+
+
+@pytest.mark.parametrize("call", [sf.optimize, partial(sf.fit, seed=0)], ids=["optimize", "fit"])
+def test_the_true_period_beats_the_aliases_of_nightly_sampling(call):
+    """On a subset of the points they fit equally well, and on all of them χ² passes each."""
+    rng = np.random.default_rng(0)
+    x = torch.tensor(np.sort(rng.integers(0, 700, 3000) + rng.normal(0, 0.02, 3000)))
+    data = sf.Data(x, wave(x, 1, 1 / 1.31, 1, 0).numpy() + 0.7 * rng.normal(size=3000), 0.7)
+    found = call(wave, data, priors=PRIORS)
+    assert abs(found.values["period"] - 1 / 1.31) < SIGMAS * found.errors["period"]

@@ -98,10 +98,13 @@ def scanned(
     return known[:0]
 
 
+def _periodic_mask(target: Target) -> Tensor:
+    return torch.tensor([row in target.periodic for row in range(target.dim)])
+
+
 def _wrapped(target: Target, u: Tensor) -> Tensor:
     """Where a climb has stopped at one end of a phase's range, a start at the other end."""
-    stopped = torch.zeros_like(u, dtype=torch.bool)
-    stopped[:, target.periodic] = (target.priors.nonlinear & (u.abs() > EDGE))[:, target.periodic]
+    stopped = _periodic_mask(target) & target.priors.nonlinear & (u.abs() > EDGE)
     return torch.where(stopped, -EDGE * u.sign(), u)[stopped.any(1)]
 
 
@@ -116,15 +119,14 @@ def _scan(
     needs = (pace[1:] / pace[0]).nan_to_num(1.0, 1.0) * lengths * TRIALS_A_WIDTH / widths[0, row]
     needs = torch.fmin(needs, TRIALS_A_RADIAN * pace[1:] * lengths).clamp(16, BUDGET)
     trials = int(min(float(needs.sum()), BUDGET / target.cost))
-    others = torch.ones(target.dim, 1, dtype=torch.bool)
-    others[target.periodic] = False
+    periodic = _periodic_mask(target).unsqueeze(1)
     best, heights = mode.u.T.repeat(1, BINS), torch.full((BINS,), IMPOSSIBLE)
     for done in range(0, trials, STEP):
         fresh = draw(count := min(STEP, trials - done))
         # An alias has the same amplitude and level, but may have any phase. Half of the trials
         # seek that among all the numbers, for a model that writes it as a sine and a cosine.
         changed = torch.rand(fresh.shape) < 1.5 / target.dim
-        phases = ~others & (torch.rand(fresh.shape) < 2 / len(target.periodic))
+        phases = periodic & (torch.rand(fresh.shape) < 2 / len(target.periodic))
         u = torch.where(torch.where(torch.arange(count) % 2 == 0, changed, phases), fresh, known)
         bins = torch.multinomial(needs, count, replacement=True)
         u[0, row] = starts[bins] + lengths[bins] * torch.rand(count)

@@ -115,8 +115,8 @@ def weighted_pool(
     efficiency = pool.low_efficiency()
     hopeful = efficiency > HOPELESS or target.objects > 1
     if hopeful:
-        wanted = int(max(0.75 * draws / max(efficiency, NOISY_EFFICIENCY), 1000))
-        wanted = max(wanted, int(min(spare, 1.3 * draws / max(efficiency, NOISY_EFFICIENCY))))
+        share = max(efficiency, NOISY_EFFICIENCY)
+        wanted = int(max(0.75 * draws / share, min(spare, 1.3 * draws / share), 1000))
         # A pool that helped to choose between proposals would flatter the winner.
         kept = [pool] if core is population.mixture else []
         if wanted > sum(each.size for each in kept):

@@ -13,9 +13,9 @@ from torch import Tensor
 from steadfit.engines import resampling
 from steadfit.engines.curvature import inverse_root, spread
 from steadfit.engines.optimizer import maximize
+from steadfit.problem.autograd import derivative
 from steadfit.problem.curves import jacobian
 from steadfit.problem.problem import Problem
-from steadfit.problem.target import derivative
 
 BLOCK_ELEMENTS = 2**21
 """Resamples climb together in blocks of so many weights, and the slow ones share iterations."""

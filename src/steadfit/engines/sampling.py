@@ -5,7 +5,7 @@ from torch import Tensor
 
 from steadfit.engines.aliasing import ROUGH_DRAWS, has_room
 from steadfit.engines.draws import Draws
-from steadfit.engines.emulation import AMPLE, emulated_sample, emulator
+from steadfit.engines.emulation import emulated_sample, emulator
 from steadfit.engines.exploration import by_one_climb, doubtful, explore, including
 from steadfit.engines.importance import adapt, importance_sample
 from steadfit.engines.modes import climb_blindly, climbed_from
@@ -20,6 +20,8 @@ DRAWS_EACH = 50
 DRAW_BUDGET = 1e8
 """Draws times the cost of each: about a quarter of a second."""
 MOST_NUMBERS = 1.5e6
+BEYOND_WORTH = 3
+"""Past so many times the draws that an emulator is worth, its own error sets the ESS."""
 FALLBACK_DRAWS = 12_000
 """A posterior that defeats reweighting is costly for HMC too."""
 
@@ -73,7 +75,7 @@ def _reweighted(target: Target, population: Population, draws: int | None) -> Dr
     # An emulator worth a third of the usual draws is still the quicker way to them.
     least = draws or max(default_draws(target) // 3, FEWEST_DRAWS)
     if (stand_in := emulator(target, population, least, draws or MOST_DRAWS)) is not None:
-        affordable = min(default_draws(stand_in), round(AMPLE * stand_in.draws_worth, -3))
+        affordable = min(default_draws(stand_in), round(BEYOND_WORTH * stand_in.draws_worth, -3))
         result = emulated_sample(stand_in, population, draws or int(affordable))
         if result is not None:
             return result

@@ -27,7 +27,7 @@ class Solution(NamedTuple):
 
 
 def solution(problem: Problem, found: Found) -> Solution:
-    """A block of objects at a time, since the graphs and probes are many times the result."""
+    """A block of objects at a time, since the probes are many times the result."""
     if problem.objects == 1:
         return _solved(problem, found)
     pieces = [

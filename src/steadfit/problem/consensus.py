@@ -49,8 +49,8 @@ def consensus(
     )
     design = columns.permute(2, 0, 1).nan_to_num(0.0, 0.0, 0.0)
     precision = present / torch.where(variance > 0, variance, variance.amax(2, keepdim=True))
-    absent = torch.where(present > 0, 0.0, torch.nan)
     eligible = present > 0
+    absent = torch.where(eligible, 0.0, torch.nan)
     if among is not None:
         side = torch.arange(fits).unsqueeze(1) % 3 - 1
         eligible = eligible & among.unsqueeze(1) & (start * side >= 0)
@@ -63,7 +63,7 @@ def consensus(
         steps = _weighted_fits(design, products, start, used * precision)
         residual = start - steps @ design
         distance = residual.abs() * precision.sqrt() + absent
-        kept = distance if among is None else distance + excluded
+        kept = distance + excluded
         median = kept.nanmedian(2, keepdim=True).values
         for _ in range(halvings - 1):
             median = kept.masked_fill(kept > median, torch.nan).nanmedian(2, keepdim=True).values

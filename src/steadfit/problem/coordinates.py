@@ -15,6 +15,7 @@ from torch.distributions import Distribution, biject_to, constraints
 from torch.nn.functional import logsigmoid
 
 from steadfit import likelihoods
+from steadfit.problem.autograd import derivative
 from steadfit.problem.objects import pick_distribution, picked
 from steadfit.problem.supports import true_support
 
@@ -23,18 +24,10 @@ Pair = tuple[Tensor, Tensor]
 
 def _by_autograd(function: Callable[[Tensor], Tensor], u: Tensor) -> Pair:
     """The first two derivatives of an elementwise function, at ten times a closed form's cost."""
-    found = []
     with torch.enable_grad():
-        values = function(leaf := u.detach().requires_grad_())
-        for _ in range(2):
-            if values.requires_grad:
-                values = torch.autograd.grad(
-                    values.sum(), leaf, None, True, True, materialize_grads=True
-                )[0]
-            else:
-                values = torch.zeros_like(u)
-            found.append(values.detach())
-    return found[0], found[1]
+        leaf = u.detach().requires_grad_()
+        first = derivative(function(leaf).sum(), leaf, create_graph=True)
+        return first.detach(), derivative(first.sum(), leaf)
 
 
 def standard_normal(*shape: int) -> Tensor:

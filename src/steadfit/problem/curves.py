@@ -16,9 +16,10 @@ from torch.distributions import Distribution, HalfNormal, LogNormal, Normal
 
 from steadfit import models
 from steadfit.errors import InputError
+from steadfit.problem.autograd import derivative
 from steadfit.problem.function import ModelFunction
 from steadfit.problem.objects import picked
-from steadfit.problem.target import CACHE_ELEMENTS, derivative
+from steadfit.problem.target import CACHE_ELEMENTS
 
 PRIOR_WIDTH = 10.0
 """Default priors are this many times wider than the data."""

@@ -76,8 +76,8 @@ def central_x(x: Tensor, present: Tensor | None) -> Tensor | None:
     columns = x.reshape(len(x), x.shape[1], -1).transpose(0, 1)
     if not anywhere(far := _far(columns, present, FAR_X)):
         return present
-    central = far.view(torch.uint8).amax(2, keepdim=True) == 0
-    central = central if present is None else central & present
+    central = _without(far.view(torch.uint8).amax(2, keepdim=True) > 0, present)
+    assert central is not None
     # With many columns, or few points, too few may be left to span the model.
     enough = central.sum(0) >= max(2 * columns.shape[2] + 2, 0.5 * len(columns))
     return torch.where(enough, central, True if present is None else present)

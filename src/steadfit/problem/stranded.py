@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from steadfit import likelihoods
+from steadfit.data import where_set
 from steadfit.problem.newton import linearised
 
 if TYPE_CHECKING:
@@ -43,22 +45,23 @@ def rescued(problem: "Problem", u: Tensor) -> Tensor | None:
 
 def _steps(problem: "Problem", u: Tensor) -> Tensor:
     """Steps (the curve's numbers, trials) that each reach a flagged point, at the least cost."""
-    point = u.unsqueeze(-1)
-    theta, values = problem.split(point)
+    theta, values = problem.split(u.unsqueeze(-1))
     gram, flagged, misses = torch.zeros(problem.curve_dim, problem.curve_dim), [], []
     for part in problem.parts():
         rows, (mean, columns) = part.rows, linearised(part, u, theta)
-        scale = rows.total_variance(part.components(theta, values).extra).rsqrt()
+        good, bad, _, _, extra = part.components(theta, values)
+        assert bad is not None
+        scale = rows.total_variance(extra).rsqrt()
         scale = (scale if rows.weight is None else scale * rows.weight)[:, 0, 0]
         design = (columns[..., 0] * scale).nan_to_num(0.0, 0.0, 0.0)
-        outlying = part.outlier_probability(point)[0]
+        outlying = likelihoods.outlier_probability(good, bad, values["outlier_fraction"])[:, 0, 0]
         gram += (design * (1 - outlying + RIDGE)) @ design.T
-        chosen = (outlying > 0.5).nonzero()[:, 0]
+        chosen = where_set(outlying > 0.5)
         flagged.append(design.index_select(1, chosen))
         misses.append(((rows.y - mean)[:, 0, 0] * scale).index_select(0, chosen))
     design, miss = torch.cat(flagged, 1), torch.cat(misses)
     directions = torch.linalg.inv_ex(gram).inverse @ design
     leverage = (design * directions).sum(0)
-    loose = (leverage > LEVERAGE).nonzero()[:, 0]
+    loose = where_set(leverage > LEVERAGE)
     loose = loose[torch.randperm(len(loose))[:TRIALS]]
     return directions[:, loose] * (miss / leverage)[loose]

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from steadfit.problem.autograd import derivative
 from steadfit.problem.priors import PriorSet
 
 IMPOSSIBLE = -1e300
@@ -23,16 +24,6 @@ COSTLY = 2e4
 def possible(log_density: Tensor) -> Tensor:
     """A log density with everything that is not finite replaced by `IMPOSSIBLE`."""
     return log_density.nan_to_num(IMPOSSIBLE, IMPOSSIBLE, IMPOSSIBLE).clamp_(min=IMPOSSIBLE)
-
-
-def derivative(
-    total: Tensor, u: Tensor, create_graph: bool = False, keep_graph: bool = False
-) -> Tensor:
-    """The gradient of a scalar, which is zero if the scalar does not depend on `u`."""
-    if not total.requires_grad:
-        return torch.zeros_like(u)
-    keep_graph |= create_graph
-    return torch.autograd.grad(total, u, None, keep_graph, create_graph, materialize_grads=True)[0]
 
 
 class Target:
@@ -130,7 +121,9 @@ class Target:
         """The given objects, in groups that are quick to evaluate at `draws` points each."""
         elements = CACHE_ELEMENTS if objects.is_cpu else GPU_ELEMENTS
         step = max(elements // (self.size * draws), least if self.size <= 2**14 else 1)
-        for block in objects.split(step) if len(objects) > step else [objects][: len(objects)]:
+        if not len(objects):
+            return
+        for block in objects.split(step) if len(objects) > step else (objects,):
             yield block, self.select(block)
 
     def chunks(self, u: Tensor) -> Iterator[slice]:
