@@ -5,7 +5,7 @@ the points may well prefer it. The scan runs on the fewest points that show the 
 where trials are cheapest, and what it finds is judged on all of them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from steadfit.engines.modes import NEGLIGIBLE, Modes, climbed, distinct, that_matter
 from steadfit.engines.tempering import Population
-from steadfit.problem.target import IMPOSSIBLE, Target
+from steadfit.problem.target import IMPOSSIBLE, Draw, Target
 from steadfit.runtime import progress
 
 BINS, CLIMBS = 96, 24
@@ -31,10 +31,6 @@ EDGE = 3.5
 """In logits: within 3% of the end of a range."""
 STEP = 2**13
 PLAINLY = 2 * NEGLIGIBLE
-
-
-Draw = Callable[[int], Tensor]
-"""So many random points (1, dim, count), which cover the range to be scanned."""
 
 
 def aliases(target: Target, population: Population) -> Modes | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from steadfit.engines import weights
 from steadfit.engines.aliasing import aliases
 from steadfit.engines.curvature import inverse_root
-from steadfit.engines.hunting import hunt, rival_modes, with_twins
+from steadfit.engines.hunting import hunt, on_features, rival_modes, with_rivals, with_twins
 from steadfit.engines.mixture import Mixture, root_of
 from steadfit.engines.modes import (
     NEGLIGIBLE,
@@ -21,7 +21,7 @@ from steadfit.engines.modes import (
 )
 from steadfit.engines.optimizer import Optimum, led_in, near_mode
 from steadfit.engines.pool import draw
-from steadfit.engines.tempering import Path, Population, from_prior_to, temper
+from steadfit.engines.tempering import GRADIENT_DIM, Path, Population, from_prior_to, temper
 from steadfit.errors import InputError
 from steadfit.problem.target import COSTLY, IMPOSSIBLE, Target
 
@@ -53,15 +53,24 @@ def explore(target: Target, thorough: bool = False) -> Population:
     """A population on the posterior. `thorough` takes no shortcuts, and uses more particles."""
     if not thorough and target.objects == 1 and target.differentiable:
         population = _by_newton(target)
+        if population is None and target.placeable and target.dim >= GRADIENT_DIM:
+            population = _by_placing(target, target.priors.sample(1, 8), only_if_missed=True)
         if population is not None:
             return including(target, population, aliases(target, population))
     count = particle_count(target) * (4 if thorough else 1)
     population = _by_tempering(target, count, shortcuts=not thorough)
+    if population.searched:
+        return population
     if target.objects > 1:
         return population
     if target.has_rivals or target.contested(population.u[..., :1]):
         population = including(target, population, rival_modes(target, population))
     population = including(target, population, _rescued(target, population.u))
+    if target.placeable and target.unexplained(best := _best(target, population.u)):
+        found = on_features(target, best)
+        population = including(
+            target, population, with_rivals(target, found) if found.moved else None
+        )
     if thorough or doubtful(target, population):
         modes = None if thorough else _by_scanning(target, population)
         population = including(target, population, modes or hunt(target, population))
@@ -72,8 +81,50 @@ def _rescued(target: Target, u: Tensor) -> Modes | None:
     """The mode that `Target.rescued` leads to from the best of some draws u, if there is one."""
     if target.annealed(None) is None:
         return None
-    start = target.rescued(target.highest(u[..., :: -(-u.shape[2] // 8)])[..., 0])
+    start = target.rescued(_best(target, u)[..., 0])
     return None if start is None else climbed_from(target, start)
+
+
+def _best(target: Target, u: Tensor) -> Tensor:
+    return target.highest(u[..., :: -(-u.shape[2] // 8)])
+
+
+def _by_placing(target: Target, u: Tensor, only_if_missed: bool = False) -> Population | None:
+    """Gaussians about the modes, if moving the best of some draws onto features gives a plain fit.
+
+    Tempering would come upon a narrow line late, and only after many passes over all the points.
+    """
+    if not target.placeable:
+        return None
+    found = on_features(target, _best(target, u))
+    modes = with_rivals(target, found) if found.moved or not only_if_missed else None
+    if modes is None or not _indispensable(target, modes):
+        return None
+    # A narrow line explains little of the spread of y, which alone would make the fit suspect.
+    best, excused = modes.u[:1, :, None], found.moved and target.annealed(None) is None
+    if target.unexplained(best, plainly=True) or (not excused and target.suspect(best)):
+        return None
+    population = _about(target, modes)
+    return population and replace(population, searched=True)
+
+
+def _indispensable(target: Target, modes: Modes) -> bool:
+    """Whether redrawing any one number from its prior loses about what the best mode's width says.
+
+    The position of a faint line loses little, and much of its posterior may then lie elsewhere.
+    """
+    fresh, u = target.priors.sample(1, 15), modes.u[:1, :, None]
+    trials = torch.where(torch.eye(target.dim, dtype=torch.bool).unsqueeze(-1), fresh, u)
+    drops = (target.likelihood(u) - target.likelihood(trials)).median(1).values
+    narrowing = fresh[0].std(1) / modes.root[0].norm(dim=1)
+    # Moving a line loses twice what removing it does, which also frees its other numbers.
+    ample = 2 * (NEGLIGIBLE + 2 * narrowing.log())
+    return bool((drops + 2 > ample.minimum(narrowing.square() / 40)).all())
+
+
+def _about(target: Target, modes: Modes) -> Population | None:
+    population, efficiency = _weighted_from(target, modes.mixture(), _check_count(target))
+    return population if efficiency > SOME_MODES_SHARE else None
 
 
 def _by_scanning(target: Target, population: Population) -> Modes | None:
@@ -90,8 +141,12 @@ def doubtful(target: Target, population: Population) -> Tensor:
         return torch.zeros(len(population.u), dtype=torch.bool)
     some = population.u[..., :: max(population.u.shape[2] // 16, 1)]
     best = weights.take(some, target.likelihood(some).argmax(1, keepdim=True))
-    rugged = (population.acceptance < RUGGED_ACCEPTANCE) | _rough(target, population, some)
+    rugged = is_rugged(population) | _rough(target, population, some)
     return rugged | target.suspect(best)
+
+
+def is_rugged(population: Population) -> Tensor:
+    return population.acceptance < RUGGED_ACCEPTANCE
 
 
 def _rough(target: Target, population: Population, some: Tensor) -> Tensor:
@@ -149,6 +204,8 @@ def _by_tempering(target: Target, count: int, shortcuts: bool) -> Population:
         population = temper(from_prior_to(sketch), from_prior(sketch, count))
         if _constrained(population):
             return temper(Path(target, sketch), population)
+        if (found := _by_placing(target, population.u)) is not None:
+            return found
     population = temper(from_prior_to(rungs[0]), from_prior(rungs[0], count))
     for level, rung in enumerate(rungs[1:], 1):
         if shortcuts and target.differentiable and _settled(rungs[level - 1], population):
@@ -156,6 +213,8 @@ def _by_tempering(target: Target, count: int, shortcuts: bool) -> Population:
             if (found := around(target, optimum)) is not None:
                 return found
             shortcuts = False
+        elif shortcuts and level == 1 and (found := _by_placing(target, population.u)) is not None:
+            return found
         if rung.cost > COSTLY and population.u.shape[2] > (fewer := max(512, 48 * target.dim)):
             chosen = torch.randperm(population.u.shape[2])[:fewer]
             population = replace(population, u=population.u[..., chosen])
@@ -216,10 +275,9 @@ def _by_newton(target: Target) -> Population | None:
     modes = with_twins(target, climbed_from(target, _starts(target)))
     if modes is not None and (higher := _rescued(target, modes.u[:1, :, None])) is not None:
         modes = that_matter(target, target, distinct(higher, modes))
-    if modes is None or target.suspect(modes.u[:1, :, None]):
+    if modes is None or target.suspect(best := modes.u[:1, :, None]):
         return None
-    population, efficiency = _weighted_from(target, modes.mixture(), _check_count(target))
-    return population if efficiency > SOME_MODES_SHARE else None
+    return _by_placing(target, best, only_if_missed=True) or _about(target, modes)
 
 
 def by_one_climb(target: Target) -> tuple[Population, Tensor]:

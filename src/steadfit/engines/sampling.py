@@ -6,11 +6,11 @@ from torch import Tensor
 from steadfit.engines.aliasing import ROUGH_DRAWS, has_room
 from steadfit.engines.draws import Draws
 from steadfit.engines.emulation import emulated_sample, emulator
-from steadfit.engines.exploration import by_one_climb, doubtful, explore, including
+from steadfit.engines.exploration import by_one_climb, doubtful, explore, including, is_rugged
 from steadfit.engines.importance import adapt, importance_sample
 from steadfit.engines.modes import climb_blindly, climbed_from
 from steadfit.engines.optimizer import maximize
-from steadfit.engines.tempering import Population
+from steadfit.engines.tempering import GRADIENT_DIM, Population
 from steadfit.errors import ConvergenceError
 from steadfit.problem.target import COSTLY, Target
 
@@ -58,7 +58,9 @@ def sample(
                 result = _reweighted(target, population, draws)
             if result.trusted:
                 return result
-        if method == "hmc" or (method == "auto" and target.differentiable):
+        # Chains cannot cross a forest of peaks, and take minutes to show it. More particles can.
+        forest = not thorough and target.dim < GRADIENT_DIM and is_rugged(population)
+        if method == "hmc" or (method == "auto" and target.differentiable and not forest):
             from steadfit.engines.markov import many_chains
 
             result = many_chains(target, population, chain_draws)
@@ -101,6 +103,7 @@ def sample_block(target: Target, draws: int, climb: bool = False) -> Draws:
     population, sound = by_one_climb(target) if climb else (explore(target), True)
     result = importance_sample(target, population, draws)
     result.trusted &= ~doubtful(target, population) & sound
+    result.trusted &= ~target.unexplained(result.best.unsqueeze(-1), plainly=True)
     for row in target.periodic:
         # Aliases are sought for one object at a time.
         widths, prior = (

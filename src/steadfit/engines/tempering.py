@@ -148,6 +148,8 @@ class Population:
     step_size: float = 0.5
     work: float = 0.0
     """What the tempering has cost, in the units of `Target.cost`."""
+    searched: bool = False
+    """Whether other modes have already been sought."""
 
     @classmethod
     def of(cls, u: Tensor) -> "Population":

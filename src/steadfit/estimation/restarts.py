@@ -6,6 +6,7 @@ from torch import Tensor
 from steadfit.engines.curvature import inverse_root
 from steadfit.engines.modes import partly_kept
 from steadfit.engines.optimizer import Optimum
+from steadfit.engines.placing import GAIN
 from steadfit.estimation.challenge import challenge
 from steadfit.estimation.starts import CANDIDATES, Starts
 from steadfit.problem.curves import FunctionCurve
@@ -19,8 +20,6 @@ SEARCH_BUDGET = 5e8
 """The candidates in one round of a wide search, times the cost of each."""
 MAX_CANDIDATES = 2**16
 CATALOGUE_SHARE = 0.1
-GAIN = 1.0
-"""A rise in ln L that marks another optimum, rather than a better approach to the same."""
 ROUNDS = 6
 """A wide search is repeated while it keeps finding something better, up to this often."""
 

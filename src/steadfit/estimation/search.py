@@ -5,15 +5,21 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from steadfit.engines.curvature import inverse_root
+from steadfit.engines.kinks import finish_on_kinks
 from steadfit.engines.optimizer import Optimum, led_in, maximize
+from steadfit.engines.placing import GAIN
 from steadfit.errors import InputError
 from steadfit.estimation.aliases import open_to_aliases, try_aliases
+from steadfit.estimation.minorities import CROWDED
+from steadfit.estimation.missed import try_features
 from steadfit.estimation.mixtures import challenge_mixture
 from steadfit.estimation.restarts import try_other_starts_where_needed
 from steadfit.estimation.starts import CANDIDATES, Starts
-from steadfit.estimation.verdict import decisive, held_by_detections, unclustered
+from steadfit.estimation.verdict import complete, decisive, held_by_detections, unclustered
+from steadfit.problem import features
 from steadfit.problem.curves import LinearCurve
 from steadfit.problem.plain import PlainProblem, plain
 from steadfit.problem.priors import PriorSet
@@ -26,6 +32,8 @@ FIRM_TOLERANCE = 1e-8
 NEAR = 1e-5
 """A tolerance from which Newton's method finishes in a step."""
 LONG = 10_000
+BRIEF = 50
+"""The steps after which a first climb is interrupted, to look for what it has missed."""
 FAIR_RUNGS, FAIR_SHARE = 8, 0.4
 """The size of a fair subset, and the least share of its due information in any direction."""
 FEWEST_OUTLIERS = 10
@@ -48,15 +56,31 @@ def search(problem: Problem, starts: Starts) -> Found:
     setup = starts.setup
     priors = PriorSet({name: setup.flat_priors[name] for name in problem.curve.names})
     simple = plain(problem, priors, lambda: setup.scales.spread)
-    start = _nearer(simple, starts.first(simple))
+    start = starts.first(simple)
+    if problem.noise.outliers and features.applies(problem) and not problem.periodic:
+        simple = _without_spikes(problem, simple, start)
+    start, value = _nearer(simple, start)
     if not isinstance(simple.curve, LinearCurve):
-        return _nonlinear(problem, starts, simple, *start)
+        return _nonlinear(problem, starts, simple, start, value)
     rows = problem.rows
     if not problem.noise.names and rows.x is None and rows.minus is None and all(priors.affine):
         # The plain problem is then the whole one, and its curvature the exact one.
-        optimum = _climb(simple, *start, _tolerance(problem))
+        optimum = _climb(simple, start, value, _tolerance(problem))
         return Found(optimum, optimum.curvature, held_by_detections(simple, optimum))
-    return _challenged(_Whole(problem, starts, simple, _climb(simple, *start)))
+    return _challenged(_Whole(problem, starts, simple, _climb(simple, start, value)))
+
+
+def _without_spikes(problem: Problem, simple: PlainProblem, start: Tensor) -> PlainProblem:
+    """Least squares would shrink a line onto the nearest outlier, however good its start."""
+    u = pad(start, (0, problem.dim - simple.dim)).unsqueeze(-1)
+    blocks = problem.blocks(torch.arange(problem.objects))
+    kept = torch.cat([~features.spikes(some, u[block]) for block, some in blocks], 1)
+    # Among so many, the median of a few neighbours is often an outlier itself.
+    kept |= (~kept).sum(0) > CROWDED * problem.rows.count.unsqueeze(1)
+    if kept.all():
+        return simple
+    own = simple.rows.weight
+    return simple.changed(simple.rows.weighted(kept.double() if own is None else kept * own))
 
 
 def _nonlinear(
@@ -64,40 +88,59 @@ def _nonlinear(
 ) -> Found:
     # On long data, a step that gains this little is followed by one that gains almost nothing.
     hasty = simple.objects == 1 and simple.points >= LONG
-    first = _climb(simple, start, value, simple.points / LONG if hasty else NEAR)
+    # A line that has found nothing to fit wanders for as long as it is allowed to.
+    brief = BRIEF if simple.objects == 1 and features.applies(problem) else None
+    first = _climb(simple, start, value, simple.points / LONG if hasty else NEAR, brief)
+    whole = _Whole(problem, starts, simple, first)
     if not problem.noise.outliers and decisive(simple, first):
         firm = set(problem.noise.names) <= {"scatter"}
         tolerance = min(FIRM_TOLERANCE * problem.points, 1e-3) if firm else None
-        return Found(_Whole(problem, starts, simple, first).climb(tolerance), first.curvature, firm)
-    if hasty:
-        first = _climb(simple, first.u, first.value)
-    whole = _Whole(problem, starts, simple, first)
-    if (robust := _robust_and_decisive(whole)) is not None:
-        return _challenged(whole, robust)
+        return Found(whole.finish(tolerance), first.curvature, firm)
+    robust = None
+    if not problem.noise.outliers:
+        moved = try_features(simple, simple, first, starts, NEAR, PlainProblem.gauss_newton)
+        if moved and problem.objects == 1 and complete(problem, optimum := whole.finish()):
+            return Found(optimum, first.curvature)
+    elif problem.objects == 1 and not problem.periodic:
+        robust, settled = _robust(whole, simple)
+        if settled is not None:
+            return _challenged(whole._replace(first=settled), robust, placing=False)
+    if hasty or (brief and not first.converged):
+        first.store(torch.arange(1), _climb(simple, first.u, first.value))
     try_other_starts_where_needed(simple, first, starts)
     if simple.objects == 1 and first.value < IMPOSSIBLE / 2:
         raise InputError(
             "The model returns NaN or inf at some point for every start that was tried. Pass "
             "start={...}, and check for a logarithm, root or power of a negative number."
         )
-    return _challenged(whole)
+    optimum = whole.climb()
+    if robust is not None and robust.value > optimum.value + GAIN:
+        return _challenged(whole._replace(first=_climb_at(simple, robust)), robust)
+    return _challenged(whole, optimum)
 
 
-def _robust_and_decisive(whole: "_Whole") -> Optimum | None:
-    """The optimum with outliers, if its good points leave the curve alone no rival.
+def _robust(whole: "_Whole", simple: PlainProblem) -> tuple[Optimum, Optimum | None]:
+    """The optimum with outliers and, if that has no rival, the plain fit to challenge it from.
 
     Outliers spoil every plain fit, so a poor one is then no reason to search.
     """
-    problem, simple = whole.problem, whole.simple
-    if not problem.noise.outliers or problem.objects > 1 or problem.periodic or simple is None:
-        return None
-    if not whole.first.converged or not (optimum := whole.climb()).converged:
-        return None
-    probability = problem.outlier_probability(optimum.u.unsqueeze(-1))[0]
-    present = 1.0 if simple.rows.weight is None else simple.rows.weight
-    good = simple.changed(simple.rows.weighted(present * (1 - probability.view(-1, 1, 1))))
-    refit = _climb(good, optimum.u[:, : problem.curve_dim], None)
-    return optimum if unclustered(simple, probability) and decisive(good, refit) else None
+    problem, optimum = whole.problem, whole.climb(iterations=BRIEF)
+    if optimum.converged and whole.first.converged:
+        probability = problem.outlier_probability(optimum.u.unsqueeze(-1))[0]
+        present = 1.0 if problem.rows.weight is None else problem.rows.weight
+        good = simple.changed(simple.rows.weighted(present * (1 - probability.view(-1, 1, 1))))
+        refit = _climb(good, optimum.u[:, : simple.dim], None, NEAR, BRIEF)
+        if unclustered(simple, probability) and decisive(good, refit):
+            return optimum, whole.first
+    moved = try_features(problem, simple, optimum, whole.starts, _tolerance(problem))
+    return optimum, _climb_at(simple, optimum) if moved and complete(problem, optimum) else None
+
+
+def _climb_at(simple: PlainProblem, optimum: Optimum) -> Optimum:
+    """The curve of an optimum of the whole problem, as if the plain fit had ended there."""
+    u = optimum.u[:, : simple.dim].clone()
+    value = simple.log_density(u.unsqueeze(-1), jacobian=False)[:, 0]
+    return Optimum(u, value, simple.gauss_newton(u)[1], optimum.converged.clone())
 
 
 def _tolerance(problem: Problem) -> float:
@@ -116,7 +159,7 @@ class _Whole(NamedTuple):
         part = None if self.simple is None else self.simple.select(block)
         return self.starts.with_noise(some, part, self.first.take(block), block, count)
 
-    def climb(self, tolerance: float | None = None) -> Optimum:
+    def climb(self, tolerance: float | None = None, iterations: int = 200) -> Optimum:
         problem, start = self.problem, self.first.u
         if problem.dim > problem.curve_dim:
             blocks = problem.blocks(torch.arange(problem.objects))
@@ -132,7 +175,14 @@ class _Whole(NamedTuple):
                 # With no outlier in the subset their share runs to zero, and is slow to return.
                 if arena.outlier_count(near.u.unsqueeze(-1)) > FEWEST_OUTLIERS:
                     start = near.u
-        return maximize(problem, start, tolerance=tolerance or _tolerance(problem))
+        return maximize(
+            problem, start, tolerance=tolerance or _tolerance(problem), iterations=iterations
+        )
+
+    def finish(self, tolerance: float | None = None) -> Optimum:
+        """`climb`, where nothing is to follow."""
+        finish_on_kinks(self.problem, optimum := self.climb(tolerance))
+        return optimum
 
     def _fair_subset(self) -> Problem:
         """Some points of a long table, if they bear on each parameter as all do; else the whole."""
@@ -148,12 +198,19 @@ class _Whole(NamedTuple):
         return subset if least > FAIR_SHARE else problem
 
 
-def _challenged(whole: _Whole, optimum: Optimum | None = None) -> Found:
+def _challenged(whole: _Whole, optimum: Optimum | None = None, placing: bool = True) -> Found:
     """The optimum from the plain fit, or a better one if there are outliers to make others."""
     problem, optimum = whole.problem, optimum or whole.climb()
+    before = optimum.value.clone()
     if problem.noise.outliers:
         challenge_mixture(problem, optimum, whole.cloud, whole.first.u, _tolerance(problem))
-    found = Found(optimum, whole.first.curvature)
+    finish_on_kinks(problem, optimum)
+    found = Found(optimum, whole.first.curvature.clone())
+    if whole.simple is not None and not isinstance(problem.curve, LinearCurve):
+        if placing:
+            try_features(problem, whole.simple, optimum, whole.starts, _tolerance(problem))
+        for block, some in whole.simple.blocks((optimum.value > before + GAIN).nonzero()[:, 0]):
+            found.curve_curvature[block] = some.gauss_newton(optimum.u[block, : some.dim])[1]
     if whole.simple is not None and problem.objects > 1:
         for only in open_to_aliases(problem, whole.simple, optimum, whole.starts).unsqueeze(1):
             _search_alone(whole, found, only)
@@ -177,14 +234,18 @@ def _search_alone(whole: _Whole, found: Found, only: Tensor) -> None:
 
 
 def _climb(
-    simple: PlainProblem, start: Tensor, value: Tensor | None, tolerance: float = NEAR
+    simple: PlainProblem,
+    start: Tensor,
+    value: Tensor | None,
+    tolerance: float = NEAR,
+    iterations: int | None = None,
 ) -> Optimum:
     return maximize(
         simple,
         start,
         derivatives=PlainProblem.gauss_newton,
         tolerance=tolerance,
-        iterations=1000 if simple.objects == 1 else 60,
+        iterations=iterations or (1000 if simple.objects == 1 else 60),
         value=value,
     )
 

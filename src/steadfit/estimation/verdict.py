@@ -13,8 +13,10 @@ from torch import Tensor
 
 from steadfit.engines.curvature import drops, inverse_root
 from steadfit.engines.optimizer import Optimum
+from steadfit.engines.placing import has_idle_parts
 from steadfit.problem import newton
 from steadfit.problem.plain import PlainProblem
+from steadfit.problem.problem import Problem
 
 SIGMAS = 3.0
 DISTANCE = 2.5
@@ -27,6 +29,18 @@ DETECTED_SHARE = 0.05
 """With so much of the curvature, ln L falls by ten times `FLAT_DROP` within 3σ."""
 SCAN_MARGIN = 1.0
 """In σ, above the largest excursion that noise is expected to make."""
+
+
+def complete(problem: Problem, optimum: Optimum) -> bool:
+    """For a fit that has been moved onto features: whether it is sound, and leaves no more."""
+    if problem.objects > 1 or problem.periodic or has_idle_parts(optimum, problem.curve_dim):
+        return False
+    u = optimum.u.unsqueeze(-1)
+    # Without error bars a narrow line is always suspect, since it explains little of the spread.
+    judged = problem.noise.outliers or (
+        problem.rows.variance is not None and not problem.noise.scatter
+    )
+    return not (problem.unexplained(u, plainly=True) or (judged and problem.suspect(u)))
 
 
 def decisive(problem: PlainProblem, optimum: Optimum) -> bool:

@@ -38,7 +38,10 @@ class PlainProblem(Problem):
 
     def gauss_newton(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient at u (objects, dim), and JᵀWJ plus the curvature of the prior."""
-        return newton.summed(PlainProblem._normal_equations, self, u, jacobian=False, concave=True)
+        return self.scouting_hessian(u, jacobian=False)
+
+    def scouting_hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
+        return newton.summed(PlainProblem._normal_equations, self, u, jacobian, concave=True)
 
     def _normal_equations(self, u: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.rows

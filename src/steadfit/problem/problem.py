@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from steadfit import likelihoods
-from steadfit.problem import consensus, newton, phases, stranded
+from steadfit.problem import consensus, features, newton, phases, placement, stranded
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
 from steadfit.problem.noise import Components, Noise, annealed, summed
 from steadfit.problem.objects import pick
 from steadfit.problem.observations import Observations
 from steadfit.problem.priors import PriorSet
-from steadfit.problem.target import Target
+from steadfit.problem.target import Climb, Draw, Target
 from steadfit.problem.triangular import sufficient
 
 PART_ELEMENTS = 2**17
@@ -88,6 +88,14 @@ class Problem(Target):
     @property
     def differentiable(self) -> bool:  # type: ignore[override]
         return not isinstance(self.curve, FunctionCurve) or self.curve.function.differentiable
+
+    @property
+    def may_have_kinks(self) -> bool:  # type: ignore[override]
+        return isinstance(self.curve, FunctionCurve)
+
+    @property
+    def placeable(self) -> bool:  # type: ignore[override]
+        return self.objects == 1 and features.applies(self) and not self.periodic
 
     @property
     def curve_dim(self) -> int:
@@ -211,6 +219,17 @@ class Problem(Target):
     def rescued(self, u: Tensor) -> Tensor | None:
         return stranded.rescued(self, u)
 
+    def unexplained(self, u: Tensor, plainly: bool = False) -> Tensor:
+        return (
+            features.present(self, u, plainly) if features.applies(self) else super().unexplained(u)
+        )
+
+    def placements(self, u: Tensor, draw: Draw, climb: Climb) -> tuple[Target, Tensor] | None:
+        return placement.placements(self, u, draw, climb) if features.applies(self) else None
+
+    def focused(self, u: Tensor) -> Target:
+        return placement.focused(self, u) if features.applies(self) else self
+
     def pace(self, u: Tensor, step: Tensor) -> Tensor:
         arena = self.thinned(PACE_POINTS)
         here, there = (arena.curve_at(arena.split(at)[0])[0].nan_to_num() for at in (u, u + step))
@@ -269,7 +288,7 @@ class Problem(Target):
         return linear and plain and one_noise and self.objects == 1 and not small
 
     @property
-    def _separable(self) -> bool:
+    def separable(self) -> bool:
         return self.pointwise and not self.rows.correlated
 
     def parts(self) -> Sequence["Problem"]:
@@ -286,14 +305,14 @@ class Problem(Target):
 
     def split_up(self) -> Sequence["Problem"]:
         """The points in consecutive runs that stay in the cache, if they can be taken apart."""
-        if not (self._separable and self.size > PART_ELEMENTS and self.rows.y.is_cpu):
+        if not (self.separable and self.size > PART_ELEMENTS and self.rows.y.is_cpu):
             return (self,)
         step = max(PART_ELEMENTS * self.points // self.size, 1)
         return [self.subset(slice(start, start + step)) for start in range(0, self.points, step)]
 
     def thinned(self, count: int) -> Self:
         """One point at random from each of `count` runs; itself if that would save little."""
-        if self.reducible or not self._separable or self.points < 2 * count:
+        if self.reducible or not self.separable or self.points < 2 * count:
             return self
         edges = torch.arange(count + 1) * self.points // count
         return self.subset(edges[:-1] + (torch.rand(count) * edges.diff()).long())

@@ -20,6 +20,11 @@ GPU_ELEMENTS = 2**24
 COSTLY = 2e4
 """From this `cost` on, searches and populations are kept small, and HMC would take hours."""
 
+Draw = Callable[[int], Tensor]
+"""So many random points (1, dim, count), which cover the range to be searched."""
+Climb = Callable[["Target", Tensor], Tensor]
+"""From a target and starts (count, dim) to points near the tops of their hills."""
+
 
 def possible(log_density: Tensor) -> Tensor:
     """A log density with everything that is not finite replaced by `IMPOSSIBLE`."""
@@ -43,6 +48,9 @@ class Target:
     differentiable: bool = True
     unimodal: bool = False
     """True only if the posterior is known to have one mode, so that no search is needed."""
+    may_have_kinks: bool = False
+    placeable: bool = False
+    """Whether it is one object, with `placements` that may lead to all of its modes."""
     periodic: Sequence[int] = ()
     """The numbers along which a mode may have aliases."""
     has_rivals: bool = False
@@ -94,6 +102,21 @@ class Target:
     def rescued(self, u: Tensor) -> Tensor | None:
         """A higher point than u (1, dim) that no climb would reach, if the target knows one."""
         return None
+
+    def unexplained(self, u: Tensor, plainly: bool = False) -> Tensor:
+        """For each object, whether the fit at u (objects, dim, 1) leaves a local feature.
+
+        Unless it must do so `plainly`, that is often only noise.
+        """
+        return torch.zeros(u.shape[0], dtype=torch.bool)
+
+    def placements(self, u: Tensor, draw: Draw, climb: Climb) -> "tuple[Target, Tensor] | None":
+        """`focused`, and points (count, dim) that explain such a feature of u (1, dim), if any."""
+        return None
+
+    def focused(self, u: Tensor) -> "Target":
+        """A cheaper version, on the points that tell u (1, dim) from fits to other features."""
+        return self
 
     def pace(self, u: Tensor, step: Tensor) -> Tensor:
         """How far a `step` from each draw moves a periodic curve, in its spread over the draws."""
