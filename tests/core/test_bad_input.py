@@ -136,3 +136,11 @@ def test_a_long_run_shows_progress_and_ctrl_c_stops_it(monkeypatch, request):
     assert len(bars) == 1
     assert runtime._progress.bar is None
     assert torch.get_default_dtype() == torch.float32
+
+
+def test_a_model_that_holds_a_tensor_on_another_device_is_told_so(device):
+    if device.type == "cpu":
+        pytest.skip("needs --device")
+    template = torch.ones(len(DATA.x), device="cpu")
+    with pytest.raises(sf.InputError, match=r"to\(x.device\)"):
+        sf.optimize(lambda x, a: a * template * x, DATA.to(device))

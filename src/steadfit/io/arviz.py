@@ -20,6 +20,8 @@ def to_arviz(result: "Posterior") -> Any:
         import arviz
     except ImportError as error:
         raise ImportError("to_arviz needs ArviZ: pip install arviz.") from error
+    import pandas
+
     if result.is_catalogue:
         raise InputError("to_arviz takes one object. Use result[k] for object k of a catalogue.")
     first = next(iter(result.samples.values()))
@@ -36,7 +38,8 @@ def to_arviz(result: "Posterior") -> Any:
         groups["log_likelihood"] = {"y": terms.unsqueeze(0).numpy()}
         groups["observed_data"] = {"y": data.y[data.valid].cpu().numpy()}
         labels = [data.labels[row] for row in data.valid.nonzero().flatten().tolist()]
-        options = {"dims": {"y": ["point"]}, "coords": {"point": labels}}
+        # ArviZ would copy a list one item at a time, for each group.
+        options = {"dims": {"y": ["point"]}, "coords": {"point": pandas.Index(labels)}}
     groups["posterior"] = {
         name: draws.cpu()[chosen].unsqueeze(0).numpy() for name, draws in result.samples.items()
     }

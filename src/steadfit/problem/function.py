@@ -218,6 +218,11 @@ class ModelFunction:
             except InputError:
                 raise
             except Exception as error:
+                if "same device" in str(error):
+                    raise InputError(
+                        f"model {model_name(self.function)} holds a tensor that is not on "
+                        f"{values.device}, where the data are. Use it as `tensor.to(x.device)`."
+                    ) from error
                 failures.append(error)
         raise InputError(
             f"model {model_name(self.function)} fails with {type(failures[1]).__name__}: "

@@ -1,5 +1,6 @@
 """Checks and exports that look at a finished fit one point at a time."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +31,9 @@ def pointwise_terms(
     rotation = rows.rotation_matrix() if rows.correlated else None
     size = len(rows.y) * curve.size
     step = max(2 * CACHE_ELEMENTS // size, 16 if size < 2 * CACHE_ELEMENTS else 1)
-    terms = torch.empty(draws, int(data.valid.count_nonzero()))
+    shape = draws, int(data.valid.count_nonzero())
+    # NumPy asks for huge pages, which fill in half the time.
+    terms = torch.from_numpy(np.empty(shape)) if theta.is_cpu else torch.empty(shape)
     for chunk in (slice(start, start + step) for start in range(0, draws, step)):
         some = {name: value[:, chunk] for name, value in nuisance.items()}
         parts = noise.components(rows, *curve_at(curve, inputs, theta[..., chunk]), some)
