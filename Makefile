@@ -43,7 +43,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 # One after another: each needs the machine to itself.
-BENCHMARKS ?= posterior regression estimates sweep calls waterfall flagging reading command
+BENCHMARKS ?= posterior regression estimates sweep lines calls waterfall flagging reading command
 bench: $(VENV)/.bench
 	for name in $(BENCHMARKS); do TQDM_DISABLE=1 $(BIN)/python benchmarks/$$name.py || exit 1; done
 

@@ -11,6 +11,7 @@ from torch.distributions import HalfNormal, Normal, Uniform
 
 import steadfit as sf
 from steadfit.engines import exploration
+from steadfit.estimation import missed
 
 X = np.linspace(4000.0, 8000.0, 4001)
 WIDTH = sf.distributions.LogUniform(0.1, 500.0)
@@ -129,6 +130,69 @@ def test_fit_counts_every_image_of_the_mode_and_needs_no_hunt(monkeypatch, devic
     assert abs(wide.log_evidence - expected) < SIGMAS * error
     for half in (wide.samples["first"] < 6000, wide.samples["width"] < 0):
         assert abs(half.double().mean() - 0.5) < SIGMAS * 0.5 / wide.ess.sqrt()
+
+
+def apart(x, level, height, centre, gap, width):
+    return pair(x, level, height, centre, centre + gap, width)
+
+
+def two_decays(x, share, fast, slow):
+    return 100 * (share * torch.exp((4000 - x) / fast) + (1 - share) * torch.exp((4000 - x) / slow))
+
+
+TIMES = sf.distributions.LogUniform(2.0, 4000.0)
+LINES = {"level": 3.0, "height": HalfNormal(30.0), "centre": Uniform(4e3, 8e3), "width": WIDTH}
+TWINS = {
+    "a gap of either sign": (
+        apart,
+        (3, 9, 5600, 700, 3),
+        LINES | {"gap": Uniform(-1e3, 1e3)},
+        lambda draws: draws["gap"] > 0,
+    ),
+    "a share and its complement": (
+        two_decays,
+        (0.6, 20, 1200),
+        {"share": Uniform(0.0, 1.0), "fast": TIMES, "slow": TIMES},
+        lambda draws: draws["fast"] < draws["slow"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_twins_that_no_swap_gives_have_equal_shares(name, device):
+    model, truth, priors, is_first = TWINS[name]
+    post = sf.fit(model, sf.Data(X, observed(model, truth), 1.0).to(device), priors=priors, seed=0)
+    assert abs(is_first(post.samples).double().mean() - 0.5) < SIGMAS * 0.5 / post.ess.sqrt()
+
+
+@pytest.mark.parametrize("call", [sf.optimize, sf.fit])
+def test_the_model_is_never_called_outside_its_priors(call):
+    table = torch.linspace(0, 1, 101, dtype=torch.float64)
+
+    def looked_up(x, height, fraction, centre):
+        step = table[(100 * fraction).long().view(1)]
+        return height * bell(x, centre, 2 + fraction + step)
+
+    y = observed(looked_up, (9, 0.5, 6000))
+    priors = {"height": HalfNormal(30.0), "fraction": Uniform(0.0, 1.0)}
+    found = call(looked_up, sf.Data(X, y, 1.0), priors=priors | {"centre": Uniform(4e3, 8e3)})
+    assert abs(found.values["centre"] - 6000) < 1
+
+
+def test_a_broad_line_beats_the_spikes_of_the_noise():
+    for seed in range(6):
+        truth = (3, 1.2, 4500 + 500 * seed, 30)
+        y = observed(line, truth, seed=seed)
+        assert sf.optimize(line, sf.Data(X, y, 1.0)).chi2 < least_chi2(line, truth, y)[0] + 1e-3
+
+
+def test_a_catalogue_that_the_model_cannot_explain_is_not_searched_one_by_one(monkeypatch):
+    calls, placed = [], missed.placed
+    monkeypatch.setattr(missed, "placed", lambda *args: calls.append(1) or placed(*args))
+    x = np.linspace(0, 10, 100)
+    y = 50 * np.exp(-x / 3) + 4 * np.sin(3 * x) + np.random.default_rng(0).normal(size=(200, 100))
+    sf.optimize(lambda x, a, rate: a * torch.exp(-rate * x), sf.Data(x, y, 1.0))
+    assert len(calls) == missed.PATIENCE
 
 
 def test_a_faint_line_keeps_its_share_of_the_posterior(device):

@@ -39,6 +39,8 @@ UNCONSTRAINED_WIDTH = 0.3
 NUDGE, JITTER = 0.01, 0.1
 """The likelihood is rough if a nudge of this many widths changes its logarithm by more."""
 CHEAP_COST = 400
+ROVING = 100.0
+"""A prior so many times wider than the posterior has room for a feature in other places."""
 HIDDEN_EVIDENCE = 0.5
 """Modes that raise ln Z by more than this were missed by the population."""
 
@@ -54,7 +56,7 @@ def explore(target: Target, thorough: bool = False) -> Population:
     if not thorough and target.objects == 1 and target.differentiable:
         population = _by_newton(target)
         if population is None and target.placeable and target.dim >= GRADIENT_DIM:
-            population = _by_placing(target, target.priors.sample(1, 8), only_if_missed=True)
+            population = _by_placing(target, target.priors.sample(1, 8))
         if population is not None:
             return including(target, population, aliases(target, population))
     count = particle_count(target) * (4 if thorough else 1)
@@ -66,11 +68,7 @@ def explore(target: Target, thorough: bool = False) -> Population:
     if target.has_rivals or target.contested(population.u[..., :1]):
         population = including(target, population, rival_modes(target, population))
     population = including(target, population, _rescued(target, population.u))
-    if target.placeable and target.unexplained(best := _best(target, population.u)):
-        found = on_features(target, best)
-        population = including(
-            target, population, with_rivals(target, found) if found.moved else None
-        )
+    population = including(target, population, _elsewhere(target, population))
     if thorough or doubtful(target, population):
         modes = None if thorough else _by_scanning(target, population)
         population = including(target, population, modes or hunt(target, population))
@@ -89,7 +87,21 @@ def _best(target: Target, u: Tensor) -> Tensor:
     return target.highest(u[..., :: -(-u.shape[2] // 8)])
 
 
-def _by_placing(target: Target, u: Tensor, only_if_missed: bool = False) -> Population | None:
+def _elsewhere(target: Target, population: Population) -> Modes | None:
+    """The modes of a narrow feature, if it could also lie where the population has not been."""
+    if not target.placeable:
+        return None
+    best = _best(target, population.u)
+    prior = (population.history or [Mixture.matching(target.priors.sample(1, 64))])[0]
+    roving = prior.roots[0, 0].norm(dim=1) > ROVING * population.u[0].std(1)
+    roving = roving.any() and (roving & target.local(best[..., 0])).any()
+    if not (roving or target.unexplained(best)):
+        return None
+    found = on_features(target, best)
+    return with_rivals(target, found) if roving or found.moved or found.rivalled else None
+
+
+def _by_placing(target: Target, u: Tensor) -> Population | None:
     """Gaussians about the modes, if moving the best of some draws onto features gives a plain fit.
 
     Tempering would come upon a narrow line late, and only after many passes over all the points.
@@ -97,11 +109,11 @@ def _by_placing(target: Target, u: Tensor, only_if_missed: bool = False) -> Popu
     if not target.placeable:
         return None
     found = on_features(target, _best(target, u))
-    modes = with_rivals(target, found) if found.moved or not only_if_missed else None
+    modes = with_rivals(target, found) if found.moved else None
     if modes is None or not _indispensable(target, modes):
         return None
     # A narrow line explains little of the spread of y, which alone would make the fit suspect.
-    best, excused = modes.u[:1, :, None], found.moved and target.annealed(None) is None
+    best, excused = modes.u[:1, :, None], target.annealed(None) is None
     if target.unexplained(best, plainly=True) or (not excused and target.suspect(best)):
         return None
     population = _about(target, modes)
@@ -277,7 +289,7 @@ def _by_newton(target: Target) -> Population | None:
         modes = that_matter(target, target, distinct(higher, modes))
     if modes is None or target.suspect(best := modes.u[:1, :, None]):
         return None
-    return _by_placing(target, best, only_if_missed=True) or _about(target, modes)
+    return _by_placing(target, best) or _about(target, modes)
 
 
 def by_one_climb(target: Target) -> tuple[Population, Tensor]:

@@ -24,7 +24,7 @@ from steadfit.engines.modes import (
     that_matter,
 )
 from steadfit.engines.optimizer import near_mode
-from steadfit.engines.placing import Placed, has_idle_parts, placed
+from steadfit.engines.placing import Placed, every_way, has_idle_parts, placed
 from steadfit.engines.symmetries import images
 from steadfit.engines.tempering import Population
 from steadfit.errors import ConvergenceError
@@ -74,7 +74,7 @@ def on_features(target: Target, u: Tensor) -> Placed:
     """The point u (1, dim, 1), climbed and then moved onto the features that it misses."""
     here = near_mode(target, u[..., 0], iterations=15)
     if not (has_idle_parts(here) or target.unexplained(here.u.unsqueeze(-1))):
-        return Placed(here, False, here.u[:0])
+        return Placed(here, False, False)
     return placed(target, here, partial(target.priors.sample, 1), jacobian=True)
 
 
@@ -84,7 +84,7 @@ def with_rivals(target: Target, found: Placed) -> Modes | None:
         return None
     arena, mixture = target.focused(best.u), best.mixture()
     rivals = _first_look(arena, replace(Population.of(mixture.sample(512)), mixture=mixture))
-    rivals = distinct(climbed(arena, torch.cat([best.u, found.rivals])), rivals)
+    rivals = distinct(climbed(arena, torch.cat([best.u, every_way(arena)])), rivals)
     near = torch.cat([best.u, rivals.u[rivals.value > rivals.value[:1] - 2 * NEGLIGIBLE]])
     modes = that_matter(target, target, distinct(climbed(target, near[:MAX_MODES]), best))
     if modes is None or (twins := images(arena, modes.u)) is None:

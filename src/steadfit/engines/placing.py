@@ -12,40 +12,68 @@ from steadfit.problem.target import Draw, Target
 
 GAIN = 1.0
 """A rise in ln L that marks another optimum, rather than a better approach to the same."""
-JUDGED = 5
+SAME = 0.05
+JUDGED = 6
 FINALISTS = 2
+RIVAL_DROP = 24.0
+WAYS = 8
 
 
 class Placed(NamedTuple):
     optimum: Optimum
     moved: bool
-    rivals: Tensor
-    """(count, dim): the ends of the last round's climbs, on a subset of the points."""
+    rivalled: bool
+    """Whether it would fit about as well on another feature."""
 
 
 def placed(target: Target, start: Optimum, draw: Draw, jacobian: bool = False) -> Placed:
     """From one object's optimum, place one feature after another while that gains."""
-
     climb = partial(_climb, jacobian=jacobian)
-    best, u, rivals = start, start.u, start.u[:0]
+    best, rivalled = start, False
     for _ in range(target.dim):
-        if (found := target.placements(u, draw, _guided)) is None:
+        if (found := target.placements(best.u, draw, _guided)) is None:
             break
         arena, starts = found
         heights = arena.log_density(starts.T.unsqueeze(0), jacobian)[0]
-        ends = climb(arena, torch.cat([u, starts[heights.argsort(descending=True)[:JUDGED]]]))
-        order = ends.value[1:].argsort(descending=True) + 1
-        rivals, ahead = ends.u[order], ends.value[order] > ends.value[0] + GAIN
-        if not ahead.any():
+        heights[0] = torch.inf
+        ends = climb(arena, torch.cat([best.u, starts[heights.argsort(descending=True)[:JUDGED]]]))
+        gains = ends.value - ends.value[0]
+        rivalled = bool(((gains > -RIVAL_DROP) & (gains.abs() > SAME)).any())
+        ahead = gains.argsort(descending=True)[: min(int((gains > GAIN).sum()), FINALISTS)]
+        # On a subset a broad feature shows only part of its worth, so the strongest always goes on.
+        if arena is not target and gains[1].abs() > SAME:
+            ahead = torch.cat([ahead, ahead.new_ones(1)]).unique()
+        if not len(ahead):
             break
-        finals = climb(target, rivals[ahead][: 1 if arena is target else FINALISTS], 50)
+        finals = climb(target, ends.u[ahead], 25)
         winner = finals.take(finals.value.argmax().view(1))
         if not winner.value > best.value + GAIN:
             break
-        best, u, rivals = winner, winner.u, u[:0]
-        if not (has_idle_parts(winner) or target.unexplained(u.unsqueeze(-1))):
+        best = winner
+        if not (has_idle_parts(best) or target.unexplained(best.u.unsqueeze(-1))):
             break
-    return Placed(best, best is not start, rivals)
+    return Placed(best, best is not start, rivalled)
+
+
+def every_way(target: Target) -> Tensor:
+    """Where placing ends (count, dim) after each first move from a random start, under the priors.
+
+    Which part takes which feature is settled by that move, so these include the rivals of a mode.
+    """
+    draw = partial(target.priors.sample, 1)
+    blank = _climb(target, target.highest(draw(8))[..., 0], 5, jacobian=True)
+    if (found := target.placements(blank.u, draw, _guided)) is None:
+        return blank.u
+    firsts = _climb(target, torch.cat([blank.u, found[1]]), jacobian=True)
+    root = inverse_root(firsts.curvature)[0]
+    ways: list[Tensor] = []
+    for k in firsts.value.argsort(descending=True).unsqueeze(1):
+        widths = root[k].norm(dim=2)
+        if len(ways) < WAYS and all(
+            ((firsts.u[k] - firsts.u[way]).abs() > 5 * widths).any() for way in ways
+        ):
+            ways.append(k)
+    return torch.cat([placed(target, firsts.take(k), draw, True).optimum.u for k in ways])
 
 
 def has_idle_parts(optimum: Optimum, curve_dim: int | None = None) -> bool:

@@ -103,7 +103,6 @@ def sample_block(target: Target, draws: int, climb: bool = False) -> Draws:
     population, sound = by_one_climb(target) if climb else (explore(target), True)
     result = importance_sample(target, population, draws)
     result.trusted &= ~doubtful(target, population) & sound
-    result.trusted &= ~target.unexplained(result.best.unsqueeze(-1), plainly=True)
     for row in target.periodic:
         # Aliases are sought for one object at a time.
         widths, prior = (

@@ -14,8 +14,8 @@ from steadfit.problem.target import Target
 
 MOST_MOVES = 4
 """The parameters of one component."""
-BUDGET = 3e8
-"""The combinations of moves that are tried, times the cost of each."""
+MOST_TRIED, BUDGET = 1e5, 3e8
+"""The most combinations of moves that are tried, and the most times the cost of each."""
 SAME = 1e-6
 """In ln L."""
 
@@ -29,10 +29,10 @@ def images(target: Target, u: Tensor) -> Tensor | None:
     values = priors.constrain(u.unsqueeze(-1))[:, priors.free_rows, 0]
     # A move is a signed permutation: entry k of its row picks from the values and their negatives.
     moves = _allowed(target, values[0], _single_moves(target.dim))
-    sizes = range(1, MOST_MOVES + 1)
-    if sum(math.comb(len(moves), size) for size in sizes[:-1]) * target.cost > BUDGET:
+    most = min(BUDGET / target.cost, MOST_TRIED)
+    sizes = [size for size in range(1, MOST_MOVES + 1) if math.comb(len(moves), size) <= most]
+    if len(sizes) < MOST_MOVES - 1:
         return None
-    sizes = sizes if math.comb(len(moves), sizes[-1]) * target.cost < BUDGET else sizes[:-1]
     tried = torch.cat([_combined(moves, size) for size in sizes])
     level = target.likelihood(u[:1, :, None])
     symmetries = (

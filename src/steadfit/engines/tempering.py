@@ -149,7 +149,7 @@ class Population:
     work: float = 0.0
     """What the tempering has cost, in the units of `Target.cost`."""
     searched: bool = False
-    """Whether other modes have already been sought."""
+    """Whether it came from placing features, which seeks its own rivals."""
 
     @classmethod
     def of(cls, u: Tensor) -> "Population":

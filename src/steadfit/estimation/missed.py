@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from steadfit.engines.curvature import inverse_root
 from steadfit.engines.kinks import finish_on_kinks
 from steadfit.engines.optimizer import Derivatives, Optimum, maximize
 from steadfit.engines.placing import has_idle_parts, placed
@@ -12,6 +13,9 @@ from steadfit.estimation.starts import Starts
 from steadfit.problem import features
 from steadfit.problem.problem import Problem
 from steadfit.runtime import progress
+
+PATIENCE = 12
+"""After so many objects in a row have gained nothing, the rest are not tried."""
 
 
 def try_features(
@@ -24,27 +28,35 @@ def try_features(
 ) -> bool:
     """Improve `optimum` in place, and say whether any object's was. `simple` is the curve alone."""
     improved = False
-    for only in _in_doubt(problem, optimum).unsqueeze(1):
-        progress("placing features", int(only) / problem.objects)
-        alone, draw = problem.select(only), partial(starts.cloud, simple.select(only), only)
-        if not (near := placed(alone, optimum.take(only), draw)).moved:
-            continue
-        top = maximize(alone, near.optimum.u, derivatives=derivatives, tolerance=tolerance)
-        finish_on_kinks(alone, top)
-        if top.converged or not optimum.converged[only]:
-            optimum.store(only, top)
-            improved = True
+    for group in _in_doubt(problem, optimum):
+        fruitless = 0
+        for only in group.unsqueeze(1):
+            progress("placing features", int(only) / problem.objects)
+            alone, held = problem.select(only), optimum.take(only)
+            near = placed(alone, held, partial(starts.cloud, simple.select(only), only))
+            fruitless += 1
+            if near.moved:
+                top = maximize(alone, near.optimum.u, derivatives=derivatives, tolerance=tolerance)
+                finish_on_kinks(alone, top)
+                # A line that has shrunk onto one wild point is no better for being higher.
+                if has_idle_parts(held, simple.dim) or not has_idle_parts(top, simple.dim):
+                    optimum.store(only, top)
+                    improved, fruitless = True, 0
+            if fruitless == PATIENCE:
+                break
     return improved
 
 
-def _in_doubt(problem: Problem, optimum: Optimum) -> Tensor:
-    """The objects that leave a feature."""
+def _in_doubt(problem: Problem, optimum: Optimum) -> list[Tensor]:
+    """The objects that leave a feature: those with a part to spare, and then the others."""
     objects = torch.arange(problem.objects)
     if not features.applies(problem):
-        return objects[:0]
+        return []
     if problem.objects == 1 and has_idle_parts(optimum):
-        return objects
+        return [objects]
     blocks, plainly = problem.blocks(objects), problem.objects > 1
-    return objects[
-        torch.cat([some.unexplained(optimum.u[at, :, None], plainly) for at, some in blocks])
-    ]
+    left = [some.unexplained(optimum.u[at, :, None], plainly) for at, some in blocks]
+    objects = objects[torch.cat(left)]
+    objects = objects[torch.randperm(len(objects))]
+    idle = ~optimum.converged[objects] | inverse_root(optimum.curvature[objects])[1].any(1)
+    return [objects[idle], objects[~idle]]

@@ -1,6 +1,5 @@
 """The search for the best of several optima, for one object or a catalogue."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch.nn.functional import pad
 
 from steadfit.engines.curvature import inverse_root
 from steadfit.engines.kinks import finish_on_kinks
-from steadfit.engines.optimizer import Optimum, led_in, maximize
+from steadfit.engines.optimizer import Optimum, maximize
 from steadfit.engines.placing import GAIN
 from steadfit.errors import InputError
 from steadfit.estimation.aliases import open_to_aliases, try_aliases
@@ -17,8 +16,9 @@ from steadfit.estimation.minorities import CROWDED
 from steadfit.estimation.missed import try_features
 from steadfit.estimation.mixtures import challenge_mixture
 from steadfit.estimation.restarts import try_other_starts_where_needed
-from steadfit.estimation.starts import CANDIDATES, Starts
+from steadfit.estimation.starts import Starts
 from steadfit.estimation.verdict import complete, decisive, held_by_detections, unclustered
+from steadfit.estimation.whole import Whole, final_tolerance
 from steadfit.problem import features
 from steadfit.problem.curves import LinearCurve
 from steadfit.problem.plain import PlainProblem, plain
@@ -34,9 +34,6 @@ NEAR = 1e-5
 LONG = 10_000
 BRIEF = 50
 """The steps after which a first climb is interrupted, to look for what it has missed."""
-FAIR_RUNGS, FAIR_SHARE = 8, 0.4
-"""The size of a fair subset, and the least share of its due information in any direction."""
-FEWEST_OUTLIERS = 10
 
 
 class Found(NamedTuple):
@@ -52,7 +49,7 @@ def search(problem: Problem, starts: Starts) -> Found:
     """Fit the curve alone by Levenberg-Marquardt, then everything by Newton's method."""
     if not problem.curve_dim:
         nothing = Optimum(*(torch.zeros(problem.objects, *s) for s in ((0,), (), (0, 0), ())))
-        return _challenged(_Whole(problem, starts, None, nothing))
+        return _challenged(Whole(problem, starts, None, nothing))
     setup = starts.setup
     priors = PriorSet({name: setup.flat_priors[name] for name in problem.curve.names})
     simple = plain(problem, priors, lambda: setup.scales.spread)
@@ -65,9 +62,9 @@ def search(problem: Problem, starts: Starts) -> Found:
     rows = problem.rows
     if not problem.noise.names and rows.x is None and rows.minus is None and all(priors.affine):
         # The plain problem is then the whole one, and its curvature the exact one.
-        optimum = _climb(simple, start, value, _tolerance(problem))
+        optimum = _climb(simple, start, value, final_tolerance(problem))
         return Found(optimum, optimum.curvature, held_by_detections(simple, optimum))
-    return _challenged(_Whole(problem, starts, simple, _climb(simple, start, value)))
+    return _challenged(Whole(problem, starts, simple, _climb(simple, start, value)))
 
 
 def _without_spikes(problem: Problem, simple: PlainProblem, start: Tensor) -> PlainProblem:
@@ -91,7 +88,7 @@ def _nonlinear(
     # A line that has found nothing to fit wanders for as long as it is allowed to.
     brief = BRIEF if simple.objects == 1 and features.applies(problem) else None
     first = _climb(simple, start, value, simple.points / LONG if hasty else NEAR, brief)
-    whole = _Whole(problem, starts, simple, first)
+    whole = Whole(problem, starts, simple, first)
     if not problem.noise.outliers and decisive(simple, first):
         firm = set(problem.noise.names) <= {"scatter"}
         tolerance = min(FIRM_TOLERANCE * problem.points, 1e-3) if firm else None
@@ -119,7 +116,7 @@ def _nonlinear(
     return _challenged(whole, optimum)
 
 
-def _robust(whole: "_Whole", simple: PlainProblem) -> tuple[Optimum, Optimum | None]:
+def _robust(whole: Whole, simple: PlainProblem) -> tuple[Optimum, Optimum | None]:
     """The optimum with outliers and, if that has no rival, the plain fit to challenge it from.
 
     Outliers spoil every plain fit, so a poor one is then no reason to search.
@@ -132,7 +129,7 @@ def _robust(whole: "_Whole", simple: PlainProblem) -> tuple[Optimum, Optimum | N
         refit = _climb(good, optimum.u[:, : simple.dim], None, NEAR, BRIEF)
         if unclustered(simple, probability) and decisive(good, refit):
             return optimum, whole.first
-    moved = try_features(problem, simple, optimum, whole.starts, _tolerance(problem))
+    moved = try_features(problem, simple, optimum, whole.starts, final_tolerance(problem))
     return optimum, _climb_at(simple, optimum) if moved and complete(problem, optimum) else None
 
 
@@ -143,72 +140,17 @@ def _climb_at(simple: PlainProblem, optimum: Optimum) -> Optimum:
     return Optimum(u, value, simple.gauss_newton(u)[1], optimum.converged.clone())
 
 
-def _tolerance(problem: Problem) -> float:
-    return 1e-14 if problem.objects == 1 else 1e-10
-
-
-class _Whole(NamedTuple):
-    """The whole problem, and the fit of the curve alone from which its climbs start."""
-
-    problem: Problem
-    starts: Starts
-    simple: PlainProblem | None
-    first: Optimum
-
-    def cloud(self, some: Problem, block: Tensor, count: int = CANDIDATES) -> Tensor:
-        part = None if self.simple is None else self.simple.select(block)
-        return self.starts.with_noise(some, part, self.first.take(block), block, count)
-
-    def climb(self, tolerance: float | None = None, iterations: int = 200) -> Optimum:
-        problem, start = self.problem, self.first.u
-        if problem.dim > problem.curve_dim:
-            blocks = problem.blocks(torch.arange(problem.objects))
-            start = torch.cat([self.cloud(some, block, 1)[..., 0] for block, some in blocks])
-        if problem.noise.outliers:
-            arena = self._fair_subset()
-            if not problem.noise.scatter:
-                # Outliers can drag the plain fit many error bars away, where all is flat.
-                start = led_in(arena, start, False, torch.arange(problem.dim) >= problem.curve_dim)
-            if arena is not problem:
-                scouting = partial(Problem.scouting_hessian, jacobian=False)
-                near = maximize(arena, start, derivatives=scouting, tolerance=1.0, iterations=40)
-                # With no outlier in the subset their share runs to zero, and is slow to return.
-                if arena.outlier_count(near.u.unsqueeze(-1)) > FEWEST_OUTLIERS:
-                    start = near.u
-        return maximize(
-            problem, start, tolerance=tolerance or _tolerance(problem), iterations=iterations
-        )
-
-    def finish(self, tolerance: float | None = None) -> Optimum:
-        """`climb`, where nothing is to follow."""
-        finish_on_kinks(self.problem, optimum := self.climb(tolerance))
-        return optimum
-
-    def _fair_subset(self) -> Problem:
-        """Some points of a long table, if they bear on each parameter as all do; else the whole."""
-        problem, count = self.problem, FAIR_RUNGS * self.problem.first_rung
-        if problem.objects > 1 or self.simple is None or problem.points < 3 * count:
-            return problem
-        if len(problem.inputs) > 1 or (subset := problem.thinned(count)) is problem:
-            return problem
-        simple = plain(subset, self.simple.priors, lambda: self.starts.setup.scales.spread)
-        root = inverse_root(self.first.curvature)[0]
-        shares = root.mT @ simple.gauss_newton(self.first.u)[1] @ root * (problem.points / count)
-        least = torch.linalg.eigvalsh(shares.nan_to_num(0.0, 0.0, 0.0)).min()
-        return subset if least > FAIR_SHARE else problem
-
-
-def _challenged(whole: _Whole, optimum: Optimum | None = None, placing: bool = True) -> Found:
+def _challenged(whole: Whole, optimum: Optimum | None = None, placing: bool = True) -> Found:
     """The optimum from the plain fit, or a better one if there are outliers to make others."""
     problem, optimum = whole.problem, optimum or whole.climb()
     before = optimum.value.clone()
     if problem.noise.outliers:
-        challenge_mixture(problem, optimum, whole.cloud, whole.first.u, _tolerance(problem))
+        challenge_mixture(problem, optimum, whole.cloud, whole.first.u, final_tolerance(problem))
     finish_on_kinks(problem, optimum)
     found = Found(optimum, whole.first.curvature.clone())
     if whole.simple is not None and not isinstance(problem.curve, LinearCurve):
-        if placing:
-            try_features(problem, whole.simple, optimum, whole.starts, _tolerance(problem))
+        if placing and (problem.objects == 1 or problem.noise.outliers):
+            try_features(problem, whole.simple, optimum, whole.starts, final_tolerance(problem))
         for block, some in whole.simple.blocks((optimum.value > before + GAIN).nonzero()[:, 0]):
             found.curve_curvature[block] = some.gauss_newton(optimum.u[block, : some.dim])[1]
     if whole.simple is not None and problem.objects > 1:
@@ -219,7 +161,7 @@ def _challenged(whole: _Whole, optimum: Optimum | None = None, placing: bool = T
     return found
 
 
-def _search_alone(whole: _Whole, found: Found, only: Tensor) -> None:
+def _search_alone(whole: Whole, found: Found, only: Tensor) -> None:
     """Give one object of a catalogue the search of a single table, which a period needs."""
     progress("objects", int(only) / whole.problem.objects)
     try:

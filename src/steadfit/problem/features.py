@@ -74,11 +74,11 @@ def residuals(problem: "Problem", u: Tensor) -> Residuals:
         counted = ordered(rows.weight) > 0
     known = rows.variance is not None and not rows.correlated
     variance = ordered(rows.total_variance(None)) if known else torch.zeros_like(values)
-    if problem.noise.scatter or not known:
-        # Fitted scatter has swallowed the feature, but differences of neighbours hardly feel it.
-        steps = values.masked_fill(~counted, torch.nan).diff().abs().nanmedian(1, True).values
-        least = 1e-6 * values.abs().amax(1, keepdim=True)
-        variance = variance.maximum(torch.fmax(steps / MEDIAN_DEVIATION, least).square() / 2)
+    # Error bars may be too small, and fitted scatter has swallowed the feature. The differences of
+    # neighbours hardly feel it.
+    steps = values.masked_fill(~counted, torch.nan).diff().abs().nanmedian(1, True).values
+    least = 1e-6 * values.abs().amax(1, keepdim=True)
+    variance = variance.maximum(torch.fmax(steps / MEDIAN_DEVIATION, least).square() / 2)
     y = ordered(rows.y)
     if rows.sign is not None:
         sign, sigma = ordered(rows.sign), variance.clamp(min=1e-280).sqrt()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot, pad
 
 from steadfit.problem import features
 from steadfit.problem.autograd import derivative
@@ -18,7 +19,6 @@ from steadfit.problem.features import Feature, Residuals
 from steadfit.problem.newton import JACOBIAN_ELEMENTS, linearised, normal_equations
 from steadfit.problem.noise import Noise
 from steadfit.problem.observations import Observations
-from steadfit.problem.phases import with_values
 from steadfit.problem.priors import PriorSet
 from steadfit.problem.target import Climb, Draw
 
@@ -26,9 +26,13 @@ if TYPE_CHECKING:
     from steadfit.problem.problem import Problem
 
 FEATURES = 5
-STARTS_EACH = 3
-SPREAD_POINTS, FEATURE_POINTS, PARAMETER_POINTS = 128, 64, 32
+STARTS_EACH, STARTS_A_ROLE = 4, 2
+"""For each feature, and of those for each parameter that is tried as its position."""
+SPREAD_POINTS, FEATURE_POINTS, PARAMETER_POINTS = 128, 96, 32
 """What a search looks at: points from everywhere, about each feature, and that set a parameter."""
+LOCAL_POINTS, LOCAL_SHARE = 2048, 0.1
+KEPT_STRENGTH = 10.0
+"""In σ. A broad feature keeps as many more points as it takes to stay so strong."""
 SCAN_DRAWS, SCAN_BUDGET = 2**13, 1e5
 """The most values that are scanned for a position, and the most times the cost of one point."""
 TRIAL_BUDGET = 1e8
@@ -41,6 +45,13 @@ ABSORBED = 0.2
 """The share of a feature's χ² that a trial must remove."""
 
 
+def local(problem: "Problem", u: Tensor) -> Tensor:
+    """Which numbers (dim,) change the curve at u (1, dim) at only a few of the points."""
+    some = problem.thinned(LOCAL_POINTS)
+    spread = 1 / _shares(some, u).square().sum(1)
+    return pad(~(spread > LOCAL_SHARE * some.points), (0, problem.dim - problem.curve_dim))
+
+
 def focused(problem: "Problem", u: Tensor) -> "Problem":
     """The few points that decide between the curve at u (1, dim) and those that take a feature."""
     found = features.residuals(problem, u.unsqueeze(-1))
@@ -51,70 +62,94 @@ def focused(problem: "Problem", u: Tensor) -> "Problem":
 def placements(
     problem: "Problem", u: Tensor, draw: Draw, climb: Climb
 ) -> tuple["Problem", Tensor] | None:
-    """`focused`, and points (count, dim) at which the curve has taken up one of its features."""
+    """`focused`, and points (count, dim) at which the curve has taken up one of its features.
+
+    Those for the strongest come first. The model is never called outside its priors.
+    """
     found = features.residuals(problem, u.unsqueeze(-1))
     runs = features.strongest(found, FEATURES)
     places = _telling(problem, u, found, runs)
-    guide = _guide(problem, u, found, places)
+    guide = _guide(problem, found, places)
     count = int(min(SCAN_DRAWS, SCAN_BUDGET * problem.points / problem.cost + 16))
-    drawn = draw(count)[:, : problem.curve_dim]
-    drawn = torch.cat([drawn, u[:, problem.curve_dim :, None].expand(-1, -1, count)], 1)
-    here, others = (
-        problem.priors.constrain(point)[0, guide.priors.free_rows]
-        for point in (u.unsqueeze(-1), drawn)
-    )
-    here = here.where(
-        here.abs() <= RUNAWAY * others.abs().nanquantile(0.9, 1, True),
-        others.nanmedian(1, True).values,
-    )
+    here, others = (_values(guide, at[:, : guide.dim]) for at in (u.unsqueeze(-1), draw(count)))
+    sane = here.abs() <= RUNAWAY * others.abs().nanquantile(0.9, 1, True)
+    here = here.where(sane, others.nanmedian(1, True).values)
+    flat = _unbounded(guide, u)
     positions, widths = _extents(found, runs)
-    settings = _settings(guide, here, others, positions)
-    linear = _linear(guide, here, settings[:, :, 0])
-    starts = []
+    settings = _settings(flat, here, others, positions)
+    settings = torch.stack([_within_priors(guide, each, here) for each in settings])
+    linear, starts = _linear(flat, here, settings[:, :, 0]), []
     for k, run in enumerate(runs):
-        trials = _trials(here, others, settings[:, :, k], widths[k], linear)
+        trials, roles = _trials(here, others, settings[:, :, k], widths[k], linear)
+        allowed = _opened(guide, trials.T).isfinite().all(0).nonzero().squeeze(1)
         most = int(TRIAL_BUDGET / (len(runs) * guide.size * guide.dim)) + 1
-        trials = trials[torch.randperm(len(trials))[:most]]
-        within = (places >= run.first) & (places < run.first + run.length)
-        starts.append(_best(guide, trials, linear, within, found.values[0, places]))
-    if not len(values := torch.cat(starts)):
+        chosen = allowed[torch.randperm(len(allowed))[:most]]
+        if len(chosen):
+            within = (places >= run.first) & (places < run.first + run.length)
+            solved = _solved(guide, flat, trials[chosen], linear)
+            starts.append(_best(flat, solved, roles[chosen], within, found.values[0, places]))
+    if not starts or not len(values := torch.cat(starts)):
         return None
-    moved = u.unsqueeze(-1).expand(-1, -1, len(values))
-    # Where a climb has left a parameter's range, the trial's own value stays.
-    for reached in (values, climb(guide, values)):
-        changes = dict(zip(guide.priors.free, reached.T.unsqueeze(1), strict=True))
-        moved = with_values(problem.priors, moved, changes)
-    return _on(problem, found.order[0, places]), moved[0].T
+    ends = climb(guide, _opened(guide, values.T).T)
+    moved = torch.cat([ends, u[:, guide.dim :].expand(len(ends), -1)], 1)
+    return _on(problem, found.order[0, places]), moved
+
+
+def _values(guide: "Problem", u: Tensor) -> Tensor:
+    """Those of the free parameters (dim, count)."""
+    return guide.priors.constrain(u)[0, guide.priors.free_rows]
+
+
+def _opened(guide: "Problem", values: Tensor) -> Tensor:
+    """The inverse of `_values`, which is not finite outside a prior."""
+    return guide.priors.unconstrain(values.unsqueeze(0))[0]
+
+
+def _within_priors(guide: "Problem", values: Tensor, otherwise: Tensor) -> Tensor:
+    return values.where(_opened(guide, values).isfinite(), otherwise)
 
 
 def _on(problem: "Problem", points: Tensor) -> "Problem":
     return problem.subset(points.sort().values) if problem.separable else problem
 
 
+def _shares(problem: "Problem", u: Tensor) -> Tensor:
+    """Each point's part (the curve's numbers, points) in how the curve changes with each number."""
+    theta = problem.split(u.unsqueeze(-1))[0]
+    columns = torch.cat([linearised(part, u, theta)[1][..., 0] for part in problem.split_up()], 1)
+    squares, variance = columns.square(), problem.rows.variance
+    if variance is not None and not problem.rows.correlated and variance.all():
+        squares = squares / variance[:, 0, 0]
+    return squares / squares.sum(1, keepdim=True)
+
+
 def _telling(problem: "Problem", u: Tensor, found: Residuals, runs: list[Feature]) -> Tensor:
     """Their places in the order of x."""
     if not problem.pointwise:
         return found.order[0].argsort()
-    theta = problem.split(u.unsqueeze(-1))[0]
-    columns = torch.cat([linearised(part, u, theta)[1][..., 0] for part in problem.split_up()], 1)
-    shares = columns[:, found.order[0]].square() * found.precision
-    shares = (shares / shares.sum(1, keepdim=True)).nan_to_num(0.0, 0.0).amax(0)
+    shares = _shares(problem, u)[:, found.order[0]].nan_to_num().amax(0)
     chance = SPREAD_POINTS / problem.points + PARAMETER_POINTS * shares
-    for first, length, _ in runs:
-        chance[max(first - 2 * length, 0) : first + 3 * length] += FEATURE_POINTS / (5 * length)
+    for first, length, strength in runs:
+        share = max(FEATURE_POINTS / (5 * length), (KEPT_STRENGTH / max(strength, 1.0)) ** 2)
+        chance[max(first - 2 * length, 0) : first + 3 * length] += share
     return (torch.rand(problem.points) < chance).nonzero().squeeze(1)
 
 
-def _guide(problem: "Problem", u: Tensor, found: Residuals, places: Tensor) -> "Problem":
-    """Plain least squares on those points, in the values of the curve's parameters."""
-    precision, points = found.precision[0, places], found.order[0, places]
-    y = found.y[0, places].view(-1, 1, 1)
-    rows = Observations(y, y.new_ones(1, 1, 1), precision.view(-1, 1, 1))
-    guide = problem.changed(rows, [problem.inputs[0][:, points]])
-    values = zip(problem.curve.names, problem.split(u.unsqueeze(-1))[0].flatten(), strict=True)
-    guide.priors = PriorSet({k: Flat() if k in problem.priors.free else v for k, v in values})
-    guide.noise = Noise()
+def _guide(problem: "Problem", found: Residuals, places: Tensor) -> "Problem":
+    """The curve alone on those points, by plain least squares."""
+    y, precision = (column[0, places].view(-1, 1, 1) for column in (found.y, found.precision))
+    rows = Observations(y, y.new_ones(1, 1, 1), precision)
+    guide = problem.changed(rows, [problem.inputs[0][:, found.order[0, places]]])
+    guide.noise, guide.priors = Noise(), problem.priors.leading(len(problem.curve.names))
     return guide
+
+
+def _unbounded(guide: "Problem", u: Tensor) -> "Problem":
+    """The same in the parameters' own values, in which some are linear."""
+    flat, priors = guide.changed(guide.rows), guide.priors
+    values = zip(priors.names, priors.constrain(u[:, : guide.dim, None]).flatten(), strict=True)
+    flat.priors = PriorSet({k: Flat() if k in priors.free else v for k, v in values})
+    return flat
 
 
 def _extents(found: Residuals, runs: list[Feature]) -> tuple[Tensor, Tensor]:
@@ -131,30 +166,30 @@ def _with(here: Tensor, row: int, values: Tensor) -> Tensor:
     return torch.where(torch.arange(len(here)).unsqueeze(1) == row, values, here)
 
 
-def _settings(guide: "Problem", here: Tensor, others: Tensor, positions: Tensor) -> Tensor:
+def _settings(flat: "Problem", here: Tensor, others: Tensor, positions: Tensor) -> Tensor:
     """Values (2, parameters, features) that might put a part of the curve at each position.
 
     One is the position itself. The other, for a redshift or the like, is whichever of the `others`
     most changes the curve there.
     """
     direct = positions.expand(len(here), -1)
-    if not guide.pointwise:
+    if not flat.pointwise:
         return direct.unsqueeze(0)
     scanned = []
     for row, values in enumerate(others):
-        theta = guide.priors.constrain(_with(here, row, values).unsqueeze(0))
-        curve = guide.curve.evaluate(positions.unsqueeze(0), theta)[:, 0]
+        theta = flat.priors.constrain(_with(here, row, values).unsqueeze(0))
+        curve = flat.curve.evaluate(positions.unsqueeze(0), theta)[:, 0]
         change = (curve - curve[:, :64].nanmedian(1, True).values).abs().nan_to_num(0.0, 0.0)
         scanned.append(values[change.argmax(1)])
     return torch.stack([direct, torch.stack(scanned)])
 
 
-def _linear(guide: "Problem", here: Tensor, settings: Tensor) -> Tensor:
+def _linear(flat: "Problem", here: Tensor, settings: Tensor) -> Tensor:
     """Which parameters have a slope but no curvature, wherever those `settings` put the parts."""
     points = torch.cat([_with(here, row, values) for row, values in enumerate(settings.T)], 1)
     with torch.enable_grad():
         leaf = points.unsqueeze(0).requires_grad_()
-        curve = guide.curve_at(guide.priors.constrain(leaf))[0]
+        curve = flat.curve_at(flat.priors.constrain(leaf))[0]
         total = (curve * torch.rand(len(curve), 1, 1)).sum()
         slopes = derivative(total, leaf, create_graph=True)[0]
         bends = [derivative(s.sum(), leaf, keep_graph=True)[0, k] for k, s in enumerate(slopes)]
@@ -163,51 +198,60 @@ def _linear(guide: "Problem", here: Tensor, settings: Tensor) -> Tensor:
 
 def _trials(
     here: Tensor, others: Tensor, settings: Tensor, width: Tensor, linear: Tensor
-) -> Tensor:
-    """(trials, parameters): one parameter at its setting and, in most, another as the width."""
+) -> tuple[Tensor, Tensor]:
+    """Values (trials, parameters), and which is at its setting. In most, another is the width."""
     rows = (~linear).nonzero().flatten().tolist()
     forms = torch.stack([width, 1 / width, width.square(), width.log()])
     placed = {row: _with(here, row, settings[:, row]) for row in rows}
-    trials = [here[:, :0], *placed.values()]
+    groups = [(-1, here[:, :0]), *placed.items()]
     for position, row in permutations(rows, 2):
         options = torch.cat([forms, others[row, :2]])
-        trials += [_with(point.unsqueeze(1), row, options) for point in placed[position].T]
-    return torch.cat(trials, 1).T
+        groups += [(position, _with(at.unsqueeze(1), row, options)) for at in placed[position].T]
+    roles = [position for position, group in groups for _ in range(group.shape[1])]
+    return torch.cat([group for _, group in groups], 1).T, torch.tensor(roles, dtype=torch.long)
 
 
-def _best(
-    guide: "Problem", trials: Tensor, linear: Tensor, within: Tensor, before: Tensor
-) -> Tensor:
-    """The best few trials, their linear parameters solved, that shrink the residuals `within`."""
-    if not len(trials):
-        return trials
-    assert guide.rows.weight is not None
-    weight = guide.rows.weight.flatten()
-    solved, misfits = [], []
-    for some in trials.split(max(JACOBIAN_ELEMENTS // (guide.size * guide.dim), 1)):
-        solved.append(_solved(guide, some, linear, weight) if linear.any() else some)
-        curve = guide.curve_at(guide.priors.constrain(solved[-1].T.unsqueeze(0)))[0]
-        residual = (guide.rows.y - curve)[:, 0]
-        misfits.append(torch.stack([weight @ residual.square(), (weight * within) @ residual]))
-    chi2, left = torch.cat(misfits, 1)
-    taken = left.square() < (1 - ABSORBED) * ((weight * within) @ before).square()
-    best = chi2.masked_fill(~taken, torch.inf).argsort()[:STARTS_EACH]
-    return torch.cat(solved)[best[taken[best]]]
+def _batches(flat: "Problem", trials: Tensor) -> tuple[Tensor, ...]:
+    return trials.split(max(JACOBIAN_ELEMENTS // (flat.size * flat.dim), 1))
 
 
 def _solved(
-    guide: "Problem", trials: Tensor, linear: Tensor, weight: Tensor, passes: int = 5
+    guide: "Problem", flat: "Problem", trials: Tensor, linear: Tensor, passes: int = 5
 ) -> Tensor:
-    mean, columns = linearised(guide, trials, guide.priors.constrain(trials.unsqueeze(-1)))
-    residual = (guide.rows.y - mean)[..., 0]
-    weight = weight.unsqueeze(1).expand_as(residual)
+    """The trials with the best values of their `linear` parameters, where the priors allow."""
+    if not linear.any():
+        return trials
+    steps = torch.zeros_like(trials)
+    steps[:, linear] = torch.cat([_step(flat, some, linear) for some in _batches(flat, trials)])
+    solved = _within_priors(guide, (trials + steps).T, trials.T).T.contiguous()
+    # From a guess of 1 at a flux of 1e-17, the first step leaves only its rounding error.
+    if passes > 1 and (rough := ((solved - trials).abs() > RUNAWAY * solved.abs()).any(1)).any():
+        solved[rough] = _solved(guide, flat, solved[rough], linear, passes - 1)
+    return solved
+
+
+def _step(flat: "Problem", trials: Tensor, linear: Tensor) -> Tensor:
+    assert flat.rows.weight is not None
+    mean, columns = linearised(flat, trials, flat.priors.constrain(trials.unsqueeze(-1)))
+    residual, weight = torch.broadcast_tensors(
+        (flat.rows.y - mean)[..., 0], flat.rows.weight[..., 0]
+    )
     slope, bend = normal_equations(columns[linear], residual * weight, weight)
     # The ridge leaves alone the height of a part that lies outside the data.
     ridge = torch.diag_embed(1e-10 * bend.diagonal(dim1=1, dim2=2) + 1e-290)
-    steps = torch.linalg.solve_ex(bend + ridge, slope.unsqueeze(-1)).result[..., 0]
-    trials = trials.clone()
-    trials[:, linear] += steps
-    # From a guess of 1 at a flux of 1e-17, the first step leaves only its rounding error.
-    if passes > 1 and (rough := (steps.abs() > RUNAWAY * trials[:, linear].abs()).any(1)).any():
-        trials[rough] = _solved(guide, trials[rough], linear, weight[:, 0], passes - 1)
-    return trials
+    return torch.linalg.solve_ex(bend + ridge, slope.unsqueeze(-1)).result[..., 0]
+
+
+def _best(flat: "Problem", trials: Tensor, roles: Tensor, within: Tensor, before: Tensor) -> Tensor:
+    """The best few trials that shrink the sum of the residuals `within` from what it was."""
+    assert flat.rows.weight is not None
+    weight, misfits = flat.rows.weight.flatten(), []
+    for some in _batches(flat, trials):
+        curve = flat.curve_at(flat.priors.constrain(some.T.unsqueeze(0)))[0]
+        residual = (flat.rows.y - curve)[:, 0]
+        misfits.append(torch.stack([weight @ residual.square(), (weight * within) @ residual]))
+    chi2, left = torch.cat(misfits, 1)
+    order = chi2.argsort()
+    order = order[left[order].square() < (1 - ABSORBED) * ((weight * within) @ before).square()]
+    ranks = one_hot(roles[order], flat.dim).cumsum(0).gather(1, roles[order, None])[:, 0]
+    return trials[order[ranks <= STARTS_A_ROLE][:STARTS_EACH]]

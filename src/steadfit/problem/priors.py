@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from itertools import groupby
 from typing import Any, Self
 
@@ -170,6 +171,8 @@ class PriorSet:
             return (type(block), getattr(block, "logarithmic", None)) if block.merges else id(block)
 
         self.blocks = [merged(list(run)) for _, run in groupby(blocks, kind)]
+        self._unmerged = blocks
+        self._selections: tuple[Tensor, ...] = ()
         self._widths = [block.width for block in self.blocks]
         self.affine = [block.affine for block in blocks if block.width]
         """For each free parameter, whether its value is linear in its unconstrained number."""
@@ -224,7 +227,13 @@ class PriorSet:
         """The priors of some objects of a catalogue."""
         chosen = copy.copy(self)
         chosen.blocks = [block.select(objects) for block in self.blocks]
+        chosen._selections = (*self._selections, objects)
         return chosen
+
+    def leading(self, count: int) -> "PriorSet":
+        """The priors of the first so many parameters."""
+        first = PriorSet(dict(zip(self.names[:count], self._unmerged, strict=False)))
+        return reduce(PriorSet.select, self._selections, first)
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

@@ -227,6 +227,9 @@ class Problem(Target):
     def placements(self, u: Tensor, draw: Draw, climb: Climb) -> tuple[Target, Tensor] | None:
         return placement.placements(self, u, draw, climb) if features.applies(self) else None
 
+    def local(self, u: Tensor) -> Tensor:
+        return placement.local(self, u)
+
     def focused(self, u: Tensor) -> Target:
         return placement.focused(self, u) if features.applies(self) else self
 

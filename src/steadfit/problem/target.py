@@ -114,6 +114,10 @@ class Target:
         """`focused`, and points (count, dim) that explain such a feature of u (1, dim), if any."""
         return None
 
+    def local(self, u: Tensor) -> Tensor:
+        """Which numbers of a `placeable` target belong, at u (1, dim), to a narrow feature."""
+        raise NotImplementedError
+
     def focused(self, u: Tensor) -> "Target":
         """A cheaper version, on the points that tell u (1, dim) from fits to other features."""
         return self
