@@ -93,8 +93,11 @@ def _elsewhere(target: Target, population: Population) -> Modes | None:
         return None
     best = _best(target, population.u)
     prior = (population.history or [Mixture.matching(target.priors.sample(1, 64))])[0]
-    roving = prior.roots[0, 0].norm(dim=1) > ROVING * population.u[0].std(1)
-    roving = roving.any() and (roving & target.local(best[..., 0])).any()
+    narrow = prior.roots[0, 0].norm(dim=1) > ROVING * population.u[0].std(1)
+    roving = narrow.any() and (narrow & target.local(best[..., 0])).any()
+    # A model whose every part is firmly in use across the data has none to spare for a feature.
+    if narrow.all() and not roving and target.cost > COSTLY:
+        return None
     if not (roving or target.unexplained(best)):
         return None
     found = on_features(target, best)
@@ -289,7 +292,12 @@ def _by_newton(target: Target) -> Population | None:
         modes = that_matter(target, target, distinct(higher, modes))
     if modes is None or target.suspect(best := modes.u[:1, :, None]):
         return None
-    return _by_placing(target, best) or _about(target, modes)
+    # A feature that may be noise could draw away only a part that is doing little.
+    if target.placeable and (
+        target.unexplained(best, plainly=True) or not _indispensable(target, modes)
+    ):
+        return _by_placing(target, best) or _about(target, modes)
+    return _about(target, modes)
 
 
 def by_one_climb(target: Target) -> tuple[Population, Tensor]:

@@ -24,6 +24,7 @@ MARGIN = 1.5
 """In σ, above the strength that noise alone reaches in about one table of four."""
 SPIKE, NEIGHBOURS = 4.0, 5
 """An outlier lies so many σ from the median of so many points about it. A line's points do not."""
+NOISE_PAIRS = 4096
 LIKE_LENGTHS = 8
 """Overlapping runs whose lengths are within this factor show the same feature."""
 CONTENDERS = 64
@@ -62,10 +63,14 @@ def applies(problem: "Problem") -> bool:
 def residuals(problem: "Problem", u: Tensor) -> Residuals:
     """From the curve at u (objects, dim, 1)."""
     rows, theta = problem.rows, problem.split(u)[0]
-    x, order = problem.inputs[0].expand(len(u), -1).sort(stable=True)
+    x = problem.inputs[0].expand(len(u), -1)
+    order, rising = torch.arange(problem.points).expand_as(x), bool((x.diff() >= 0).all())
+    if not rising:
+        x, order = x.sort(stable=True)
 
     def ordered(values: Tensor) -> Tensor:
-        return values.expand(problem.points, len(u), 1)[..., 0].T.gather(1, order)
+        values = values.expand(problem.points, len(u), 1)[..., 0].T
+        return values if rising else values.gather(1, order)
 
     curve = torch.cat([part.curve_at(theta)[0] for part in problem.split_up()])
     values = ordered(rows.y - curve).nan_to_num(0.0, 0.0, 0.0)
@@ -76,7 +81,8 @@ def residuals(problem: "Problem", u: Tensor) -> Residuals:
     variance = ordered(rows.total_variance(None)) if known else torch.zeros_like(values)
     # Error bars may be too small, and fitted scatter has swallowed the feature. The differences of
     # neighbours hardly feel it.
-    steps = values.masked_fill(~counted, torch.nan).diff().abs().nanmedian(1, True).values
+    pairs = values.masked_fill(~counted, torch.nan).unfold(1, 2, -(-problem.points // NOISE_PAIRS))
+    steps = pairs.diff()[..., 0].abs().nanmedian(1, True).values
     least = 1e-6 * values.abs().amax(1, keepdim=True)
     variance = variance.maximum(torch.fmax(steps / MEDIAN_DEVIATION, least).square() / 2)
     y = ordered(rows.y)
@@ -103,21 +109,23 @@ def spikes(problem: "Problem", u: Tensor) -> Tensor:
 
 def _contrasts(found: Residuals) -> dict[int, Tensor]:
     """For each length, the strengths (objects, runs) of runs that start half a length apart."""
-    root = found.precision.sqrt()
-    z, points = found.values * root, root.shape[1]
+    score = found.values * found.precision
     if found.spikes is not None:
         # Where three outliers meet, one is their median.
-        z = z.clamp(-SPIKE, SPIKE)
-        z /= (z.diff().square().mean(1, keepdim=True) / 2).clamp(min=1).sqrt()
-    sums = pad(torch.stack([z * root, found.precision]).cumsum(2), (1, 0))
-    strengths = {}
-    for length in (2**power for power in range((points // 2).bit_length())):
-        first = torch.arange(0, points - length + 1, _stride(length))
-        edges = (first + length * torch.arange(-1, 3).unsqueeze(1)).clamp(0, points)
-        left, (score, weight), right = sums[..., edges].diff(dim=2).unbind(2)
-        beside, other = left + right
-        contrast = (score / weight - beside / other) * (1 / weight + 1 / other).rsqrt()
-        strengths[length] = contrast.abs().nan_to_num(0.0, 0.0)
+        root = found.precision.sqrt()
+        z = (found.values * root).clamp(-SPIKE, SPIKE)
+        score = z * root / (z.diff().square().mean(1, keepdim=True) / 2).clamp(min=1).sqrt()
+    # In units of a typical σ, so that the cube of a precision stays in range.
+    unit = found.precision.mean(1, keepdim=True).rsqrt()
+    runs, length, strengths = torch.stack([score * unit, found.precision * unit**2]), 1, {}
+    while 2 * length <= score.shape[1]:
+        apart = length // _stride(length)
+        padded = pad(runs, (apart, apart))
+        beside, other = padded[..., : -2 * apart] + padded[..., 2 * apart :]
+        contrast = (runs[0] * other).sub_(beside.mul_(runs[1]))
+        variance = (runs[1] + other).mul_(other).mul_(runs[1])
+        strengths[length] = contrast.abs_().mul_(variance.rsqrt_()).nan_to_num_(0.0, 0.0)
+        runs, length = runs[..., :-apart:apart] + runs[..., apart::apart], 2 * length
     return strengths
 
 
@@ -127,7 +135,9 @@ def _stride(length: int) -> int:
 
 def present(problem: "Problem", u: Tensor, plainly: bool) -> Tensor:
     """For each object, whether the curve at u (objects, dim, 1) leaves a feature."""
-    strengths = torch.cat(list(_contrasts(residuals(problem, u)).values()), 1)
+    strengths = torch.stack(
+        [each.amax(1) for each in _contrasts(residuals(problem, u)).values()], 1
+    )
     chance = math.sqrt(2 * math.log(2 * problem.points))
     return strengths.amax(1) > chance + MARGIN * plainly
 
