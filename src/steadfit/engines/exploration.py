@@ -9,17 +9,20 @@ from torch import Tensor
 from steadfit.engines import weights
 from steadfit.engines.aliasing import aliases
 from steadfit.engines.curvature import inverse_root
-from steadfit.engines.hunting import hunt, on_features, rival_modes, with_rivals, with_twins
+from steadfit.engines.feature_modes import elsewhere, indispensable, on_features, with_rivals
+from steadfit.engines.hunting import hunt, rival_modes, with_twins
 from steadfit.engines.mixture import Mixture, root_of
 from steadfit.engines.modes import (
     NEGLIGIBLE,
     Modes,
+    best_of,
     climbed_from,
     distinct,
     that_matter,
     with_modes,
 )
 from steadfit.engines.optimizer import Optimum, led_in, near_mode
+from steadfit.engines.placing import Placed
 from steadfit.engines.pool import draw
 from steadfit.engines.tempering import GRADIENT_DIM, Path, Population, from_prior_to, temper
 from steadfit.errors import InputError
@@ -39,8 +42,6 @@ UNCONSTRAINED_WIDTH = 0.3
 NUDGE, JITTER = 0.01, 0.1
 """The likelihood is rough if a nudge of this many widths changes its logarithm by more."""
 CHEAP_COST = 400
-ROVING = 100.0
-"""A prior so many times wider than the posterior has room for a feature in other places."""
 HIDDEN_EVIDENCE = 0.5
 """Modes that raise ln Z by more than this were missed by the population."""
 
@@ -61,14 +62,12 @@ def explore(target: Target, thorough: bool = False) -> Population:
             return including(target, population, aliases(target, population))
     count = particle_count(target) * (4 if thorough else 1)
     population = _by_tempering(target, count, shortcuts=not thorough)
-    if population.searched:
-        return population
-    if target.objects > 1:
+    if population.searched or target.objects > 1:
         return population
     if target.has_rivals or target.contested(population.u[..., :1]):
         population = including(target, population, rival_modes(target, population))
     population = including(target, population, _rescued(target, population.u))
-    population = including(target, population, _elsewhere(target, population))
+    population = including(target, population, elsewhere(target, population))
     if thorough or doubtful(target, population):
         modes = None if thorough else _by_scanning(target, population)
         population = including(target, population, modes or hunt(target, population))
@@ -79,29 +78,8 @@ def _rescued(target: Target, u: Tensor) -> Modes | None:
     """The mode that `Target.rescued` leads to from the best of some draws u, if there is one."""
     if target.annealed(None) is None:
         return None
-    start = target.rescued(_best(target, u)[..., 0])
+    start = target.rescued(best_of(target, u)[..., 0])
     return None if start is None else climbed_from(target, start)
-
-
-def _best(target: Target, u: Tensor) -> Tensor:
-    return target.highest(u[..., :: -(-u.shape[2] // 8)])
-
-
-def _elsewhere(target: Target, population: Population) -> Modes | None:
-    """The modes of a narrow feature, if it could also lie where the population has not been."""
-    if not target.placeable:
-        return None
-    best = _best(target, population.u)
-    prior = (population.history or [Mixture.matching(target.priors.sample(1, 64))])[0]
-    narrow = prior.roots[0, 0].norm(dim=1) > ROVING * population.u[0].std(1)
-    roving = narrow.any() and (narrow & target.local(best[..., 0])).any()
-    # A model whose every part is firmly in use across the data has none to spare for a feature.
-    if narrow.all() and not roving and target.cost > COSTLY:
-        return None
-    if not (roving or target.unexplained(best)):
-        return None
-    found = on_features(target, best)
-    return with_rivals(target, found) if roving or found.moved or found.rivalled else None
 
 
 def _by_placing(target: Target, u: Tensor) -> Population | None:
@@ -109,32 +87,21 @@ def _by_placing(target: Target, u: Tensor) -> Population | None:
 
     Tempering would come upon a narrow line late, and only after many passes over all the points.
     """
-    if not target.placeable:
-        return None
-    found = on_features(target, _best(target, u))
+    return _if_plain(target, on_features(target, best_of(target, u))) if target.placeable else None
+
+
+def _if_plain(target: Target, found: Placed) -> Population | None:
     modes = with_rivals(target, found) if found.moved else None
-    if modes is None or not _indispensable(target, modes):
+    if modes is None or not indispensable(target, modes):
         return None
     # A narrow line explains little of the spread of y, which alone would make the fit suspect.
     best, excused = modes.u[:1, :, None], target.annealed(None) is None
     if target.unexplained(best, plainly=True) or (not excused and target.suspect(best)):
         return None
     population = _about(target, modes)
+    if population is not None and target.has_rivals:
+        population = including(target, population, rival_modes(target, population))
     return population and replace(population, searched=True)
-
-
-def _indispensable(target: Target, modes: Modes) -> bool:
-    """Whether redrawing any one number from its prior loses about what the best mode's width says.
-
-    The position of a faint line loses little, and much of its posterior may then lie elsewhere.
-    """
-    fresh, u = target.priors.sample(1, 15), modes.u[:1, :, None]
-    trials = torch.where(torch.eye(target.dim, dtype=torch.bool).unsqueeze(-1), fresh, u)
-    drops = (target.likelihood(u) - target.likelihood(trials)).median(1).values
-    narrowing = fresh[0].std(1) / modes.root[0].norm(dim=1)
-    # Moving a line loses twice what removing it does, which also frees its other numbers.
-    ample = 2 * (NEGLIGIBLE + 2 * narrowing.log())
-    return bool((drops + 2 > ample.minimum(narrowing.square() / 40)).all())
 
 
 def _about(target: Target, modes: Modes) -> Population | None:
@@ -294,9 +261,10 @@ def _by_newton(target: Target) -> Population | None:
         return None
     # A feature that may be noise could draw away only a part that is doing little.
     if target.placeable and (
-        target.unexplained(best, plainly=True) or not _indispensable(target, modes)
+        target.unexplained(best, plainly=True) or not indispensable(target, modes)
     ):
-        return _by_placing(target, best) or _about(target, modes)
+        found = on_features(target, best)
+        return _if_plain(target, found) if found.moved else _about(target, modes)
     return _about(target, modes)
 
 

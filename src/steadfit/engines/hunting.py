@@ -5,9 +5,6 @@ peak of the noise, and looks converged. Trying very many points once each, and c
 best, finds such a mode far sooner than a larger population would.
 """
 
-from dataclasses import replace
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -23,9 +20,6 @@ from steadfit.engines.modes import (
     partly_kept,
     that_matter,
 )
-from steadfit.engines.optimizer import near_mode
-from steadfit.engines.placing import Placed, every_way, has_idle_parts, placed
-from steadfit.engines.symmetries import images
 from steadfit.engines.tempering import Population
 from steadfit.errors import ConvergenceError
 from steadfit.problem.target import IMPOSSIBLE, Target
@@ -64,38 +58,13 @@ def hunt(target: Target, population: Population) -> Modes | None:
     """The modes that matter. A subset of long data is trusted only if it shows a clear winner."""
     arena = arena_for(target)
     if arena is not target:
-        modes = _first_look(arena, population)
+        modes = first_look(arena, population)
         if _few(arena, modes) or (_leads(modes) and modes.visits[0] >= REPEATS):
             return that_matter(target, arena, modes)
     return with_twins(target, that_matter(target, target, _exhaustive(target, population)))
 
 
-def on_features(target: Target, u: Tensor) -> Placed:
-    """The point u (1, dim, 1), climbed and then moved onto the features that it misses."""
-    here = near_mode(target, u[..., 0], iterations=15)
-    if not (has_idle_parts(here) or target.unexplained(here.u.unsqueeze(-1))):
-        return Placed(here, False, False)
-    return placed(target, here, partial(target.priors.sample, 1), jacobian=True)
-
-
-def with_rivals(target: Target, found: Placed) -> Modes | None:
-    """The modes that matter. They are hunted on the few points that tell them from that found."""
-    if not len((best := climbed(target, found.optimum.u)).u):
-        return None
-    arena, mixture = target.focused(best.u), best.mixture()
-    rivals = _first_look(arena, replace(Population.of(mixture.sample(512)), mixture=mixture))
-    rivals = distinct(climbed(arena, torch.cat([best.u, every_way(arena)])), rivals)
-    near = torch.cat([best.u, rivals.u[rivals.value > rivals.value[:1] - 2 * NEGLIGIBLE]])
-    modes = that_matter(target, target, distinct(climbed(target, near[:MAX_MODES]), best))
-    if modes is None or (twins := images(arena, modes.u)) is None:
-        return None
-    if len(twins) > len(modes.u):
-        modes = distinct(climbed(target, twins[: 2 * MAX_MODES]), modes)
-        _require_few_twins(modes)
-    return that_matter(target, target, modes)
-
-
-def _first_look(target: Target, population: Population) -> Modes:
+def first_look(target: Target, population: Population) -> Modes:
     trials = int(min(FIRST_TRIALS, BUDGET / target.cost / 64))
     return distinct(climbed(target, _promising(target, population, trials)), None)
 
@@ -117,7 +86,7 @@ def _leads(modes: Modes) -> bool:
 
 def _exhaustive(target: Target, population: Population) -> Modes:
     """Search until the best mode has been found again, or a mode as narrow could not be missed."""
-    modes = _first_look(target, population)
+    modes = first_look(target, population)
     most = min(MAX_TRIALS, BUDGET / target.cost)
     spent = min(FIRST_TRIALS, most / 64)
     known = target.log_density(population.u[..., :256]).max()
@@ -207,12 +176,12 @@ def with_twins(target: Target, modes: Modes | None) -> Modes | None:
             found = climbed(target, distinct(found, None).u[:MAX_MODES])
         modes = distinct(found, modes)
         barren = 0 if _twins(modes) > known else barren + 1
-        _require_few_twins(modes)
+        require_few_twins(modes)
         progress("searching for modes", barren * climbs / (TWIN_PATIENCE * known))
     return that_matter(target, target, modes)
 
 
-def _require_few_twins(modes: Modes) -> None:
+def require_few_twins(modes: Modes) -> None:
     if _twins(modes) >= MAX_MODES:
         raise ConvergenceError(
             f"The posterior has over {MAX_MODES} equally good modes. If components of the "

@@ -47,6 +47,11 @@ def arena_for(target: Target) -> Target:
     return next((rung for rung in reversed(rungs) if rung.cost <= COSTLY), rungs[0])
 
 
+def best_of(target: Target, u: Tensor) -> Tensor:
+    """The densest (objects, dim, 1) of a few of the draws."""
+    return target.highest(u[..., :: -(-u.shape[2] // 8)])
+
+
 def climbed_from(target: Target, starts: Tensor) -> Modes | None:
     """The modes that matter among those reached from `starts` (count, dim)."""
     arena = arena_for(target) if len(starts) > 1 else target

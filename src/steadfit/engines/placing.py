@@ -12,10 +12,10 @@ from steadfit.problem.target import Draw, Target
 
 GAIN = 1.0
 """A rise in ln L that marks another optimum, rather than a better approach to the same."""
-SAME = 0.05
-JUDGED = 6
-FINALISTS = 2
-RIVAL_DROP = 24.0
+SAME, RIVAL_DROP = 0.05, 24.0
+"""In ln L: between two ends of a climb that are one optimum, and two that may both matter."""
+JUDGED, FINALISTS = 6, 2
+"""The starts that are climbed from on a subset, and of those on all the points."""
 WAYS = 8
 
 
@@ -76,10 +76,10 @@ def every_way(target: Target) -> Tensor:
     return torch.cat([placed(target, firsts.take(k), draw, True).optimum.u for k in ways])
 
 
-def has_idle_parts(optimum: Optimum, curve_dim: int | None = None) -> bool:
-    """Whether some parameter does nothing, so that even the faintest feature is worth trying."""
+def has_idle_parts(optimum: Optimum, curve_dim: int | None = None) -> Tensor:
+    """For each object, whether its climb failed or some parameter does nothing."""
     bend = optimum.curvature[:, :curve_dim, :curve_dim]
-    return bool(~optimum.converged | inverse_root(bend)[1].any(1))
+    return ~optimum.converged | inverse_root(bend)[1].any(1)
 
 
 def _climb(target: Target, starts: Tensor, iterations: int = 20, jacobian: bool = False) -> Optimum:

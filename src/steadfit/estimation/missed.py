@@ -5,7 +5,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from steadfit.engines.curvature import inverse_root
 from steadfit.engines.kinks import finish_on_kinks
 from steadfit.engines.optimizer import Derivatives, Optimum, maximize
 from steadfit.engines.placing import has_idle_parts, placed
@@ -58,5 +57,5 @@ def _in_doubt(problem: Problem, optimum: Optimum) -> list[Tensor]:
     left = [some.unexplained(optimum.u[at, :, None], plainly) for at, some in blocks]
     objects = objects[torch.cat(left)]
     objects = objects[torch.randperm(len(objects))]
-    idle = ~optimum.converged[objects] | inverse_root(optimum.curvature[objects])[1].any(1)
+    idle = has_idle_parts(optimum.take(objects))
     return [objects[idle], objects[~idle]]
