@@ -75,7 +75,7 @@ def least_chi2(model, truth, y, error=1.0):
     fit = optimize.least_squares(
         lambda v: (y - curve(model, v * truth)) / error, np.ones(len(truth))
     )
-    return 2 * fit.cost, fit.x * truth
+    return 2 * fit.cost
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -84,7 +84,7 @@ def test_optimize_finds_them_from_nowhere(name, device):
     y = observed(model, truth, error)
     best = sf.optimize(model, sf.Data(X, y, error).to(device), start=start)
     assert best.status == "ok"
-    assert float(best.chi2) == pytest.approx(least_chi2(model, truth, y, error)[0], abs=1e-3)
+    assert float(best.chi2) == pytest.approx(least_chi2(model, truth, y, error), abs=1e-3)
 
 
 @pytest.mark.parametrize("kind", [True, "uniform", "offset", "no error bars", "limits", "shuffled"])
@@ -183,7 +183,7 @@ def test_a_broad_line_beats_the_spikes_of_the_noise():
     for seed in range(6):
         truth = (3, 1.2, 4500 + 500 * seed, 30)
         y = observed(line, truth, seed=seed)
-        assert sf.optimize(line, sf.Data(X, y, 1.0)).chi2 < least_chi2(line, truth, y)[0] + 1e-3
+        assert sf.optimize(line, sf.Data(X, y, 1.0)).chi2 < least_chi2(line, truth, y) + 1e-3
 
 
 def test_a_catalogue_that_the_model_cannot_explain_is_not_searched_one_by_one(monkeypatch):

@@ -11,6 +11,7 @@ from steadfit.engines.mixture import Mixture
 from steadfit.engines.modes import (
     MAX_MODES,
     NEGLIGIBLE,
+    RIVAL_DROP,
     Modes,
     best_of,
     climbed,
@@ -42,7 +43,7 @@ def with_rivals(target: Target, found: Placed) -> Modes | None:
     arena, mixture = target.focused(best.u), best.mixture()
     rivals = first_look(arena, replace(Population.of(mixture.sample(512)), mixture=mixture))
     rivals = distinct(climbed(arena, torch.cat([best.u, every_way(arena)])), rivals)
-    near = torch.cat([best.u, rivals.u[rivals.value > rivals.value[:1] - 2 * NEGLIGIBLE]])
+    near = torch.cat([best.u, rivals.u[rivals.value > rivals.value[:1] - RIVAL_DROP]])
     modes = that_matter(target, target, distinct(climbed(target, near[:MAX_MODES]), best))
     if modes is None or (twins := images(arena, modes.u)) is None:
         return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from steadfit.engines.curvature import inverse_root
-from steadfit.engines.optimizer import Optimum
+from steadfit.engines.optimizer import Optimum, maximize
 from steadfit.problem.coordinates import standard_normal
 from steadfit.problem.target import IMPOSSIBLE, Target
 
@@ -21,14 +21,18 @@ JUMP = 3.0
 STEPS = 25
 
 
-def finish_on_kinks(target: Target, optimum: Optimum) -> None:
-    """Change `optimum` in place for the objects that failed to converge only because of a kink."""
-    if not target.may_have_kinks:
-        return
+def summit(
+    target: Target, start: Tensor, tolerance: float = 1e-10, iterations: int = 200
+) -> Optimum:
+    """A final climb: `maximize`, and on from any kink at which that stops."""
+    optimum = maximize(target, start, tolerance=tolerance, iterations=iterations)
+    if not target.may_have_kinks or optimum.converged.all():
+        return optimum
     stuck = (~optimum.converged & (optimum.value > IMPOSSIBLE / 2)).nonzero().squeeze(1)
     for block, some in target.blocks(stuck):
         for only in block[_kinked(some, optimum.u[block])].unsqueeze(1):
             optimum.store(only, _along_the_ridge(target.select(only), optimum.take(only)))
+    return optimum
 
 
 def _kinked(target: Target, u: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from steadfit.problem.target import COSTLY, IMPOSSIBLE, Target
 FEW_MODES = 4
 NEGLIGIBLE = 12.0
 """A mode this far below the best, in ln evidence, is dropped."""
+RIVAL_DROP = 2 * NEGLIGIBLE
+"""In ln L: a peak that is lower by more could not make up for it in width."""
 MAX_MODES = 32
 
 

@@ -166,6 +166,20 @@ def near_mode(target: Target, start: Tensor, iterations: int) -> Optimum:
     return maximize(target, start, jacobian=True, tolerance=1e-2, iterations=iterations)
 
 
+def scout(
+    target: Target, start: Tensor, tolerance: float, iterations: int, jacobian: bool = False
+) -> Optimum:
+    """A climb by the cheapest curvature, of which only the end point and its height are needed."""
+    return maximize(
+        target,
+        start,
+        jacobian=jacobian,
+        derivatives=lambda some, u: some.scouting_hessian(u, jacobian),
+        tolerance=tolerance,
+        iterations=iterations,
+    )
+
+
 def _newton(jacobian: bool, rough: bool) -> Derivatives:
     """The target's own derivatives."""
     return lambda target, u: (target.rough_hessian if rough else target.hessian)(u, jacobian)

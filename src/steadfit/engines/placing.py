@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from steadfit.engines.curvature import inverse_root
-from steadfit.engines.optimizer import Optimum, maximize
+from steadfit.engines.modes import RIVAL_DROP
+from steadfit.engines.optimizer import Optimum, scout
 from steadfit.problem.target import Draw, Target
 
 GAIN = 1.0
 """A rise in ln L that marks another optimum, rather than a better approach to the same."""
-SAME, RIVAL_DROP = 0.05, 24.0
-"""In ln L: between two ends of a climb that are one optimum, and two that may both matter."""
+SAME = 0.05
+"""In ln L, between two ends of a climb that are one optimum."""
+NEAR_ENOUGH = 1e-2
 JUDGED, FINALISTS = 6, 2
 """The starts that are climbed from on a subset, and of those on all the points."""
 WAYS = 8
@@ -28,7 +30,6 @@ class Placed(NamedTuple):
 
 def placed(target: Target, start: Optimum, draw: Draw, jacobian: bool = False) -> Placed:
     """From one object's optimum, place one feature after another while that gains."""
-    climb = partial(_climb, jacobian=jacobian)
     best, rivalled = start, False
     for _ in range(target.dim):
         if (found := target.placements(best.u, draw, _guided)) is None:
@@ -36,7 +37,8 @@ def placed(target: Target, start: Optimum, draw: Draw, jacobian: bool = False) -
         arena, starts = found
         heights = arena.log_density(starts.T.unsqueeze(0), jacobian)[0]
         heights[0] = torch.inf
-        ends = climb(arena, torch.cat([best.u, starts[heights.argsort(descending=True)[:JUDGED]]]))
+        starts = torch.cat([best.u, starts[heights.argsort(descending=True)[:JUDGED]]])
+        ends = scout(arena, starts, NEAR_ENOUGH, 20, jacobian)
         gains = ends.value - ends.value[0]
         rivalled = bool(((gains > -RIVAL_DROP) & (gains.abs() > SAME)).any())
         ahead = gains.argsort(descending=True)[: min(int((gains > GAIN).sum()), FINALISTS)]
@@ -45,7 +47,7 @@ def placed(target: Target, start: Optimum, draw: Draw, jacobian: bool = False) -
             ahead = torch.cat([ahead, ahead.new_ones(1)]).unique()
         if not len(ahead):
             break
-        finals = climb(target, ends.u[ahead], 25)
+        finals = scout(target, ends.u[ahead], NEAR_ENOUGH, 25, jacobian)
         winner = finals.take(finals.value.argmax().view(1))
         if not winner.value > best.value + GAIN:
             break
@@ -61,10 +63,10 @@ def every_way(target: Target) -> Tensor:
     Which part takes which feature is settled by that move, so these include the rivals of a mode.
     """
     draw = partial(target.priors.sample, 1)
-    blank = _climb(target, target.highest(draw(8))[..., 0], 5, jacobian=True)
+    blank = scout(target, target.highest(draw(8))[..., 0], NEAR_ENOUGH, 5, jacobian=True)
     if (found := target.placements(blank.u, draw, _guided)) is None:
         return blank.u
-    firsts = _climb(target, torch.cat([blank.u, found[1]]), jacobian=True)
+    firsts = scout(target, torch.cat([blank.u, found[1]]), NEAR_ENOUGH, 20, jacobian=True)
     root = inverse_root(firsts.curvature)[0]
     ways: list[Tensor] = []
     for k in firsts.value.argsort(descending=True).unsqueeze(1):
@@ -82,16 +84,5 @@ def has_idle_parts(optimum: Optimum, curve_dim: int | None = None) -> Tensor:
     return ~optimum.converged | inverse_root(bend)[1].any(1)
 
 
-def _climb(target: Target, starts: Tensor, iterations: int = 20, jacobian: bool = False) -> Optimum:
-    return maximize(
-        target,
-        starts,
-        jacobian=jacobian,
-        derivatives=lambda some, u: some.scouting_hessian(u, jacobian),
-        tolerance=1e-2,
-        iterations=iterations,
-    )
-
-
 def _guided(guide: Target, starts: Tensor) -> Tensor:
-    return _climb(guide, starts, 12).u
+    return scout(guide, starts, NEAR_ENOUGH, 12).u

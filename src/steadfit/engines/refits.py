@@ -12,8 +12,7 @@ from torch import Tensor
 
 from steadfit.engines import resampling
 from steadfit.engines.curvature import inverse_root, spread
-from steadfit.engines.kinks import finish_on_kinks
-from steadfit.engines.optimizer import maximize
+from steadfit.engines.kinks import summit
 from steadfit.problem.autograd import derivative
 from steadfit.problem.curves import jacobian
 from steadfit.problem.problem import Problem
@@ -97,8 +96,7 @@ class Refits:
 
     def _by_newton(self, resampled: Problem) -> Tensor:
         start = self.best.expand(resampled.objects, -1)
-        optimum = maximize(resampled, start, tolerance=1e-8, iterations=100)
-        finish_on_kinks(resampled, optimum)
+        optimum = summit(resampled, start, tolerance=1e-8, iterations=100)
         free, loose = resampled.priors.free, spread(resampled, optimum).loose
         needed, mean, scale = (
             torch.tensor([name in names for name in free])

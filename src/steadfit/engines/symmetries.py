@@ -9,7 +9,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from steadfit.engines.modes import MAX_MODES, NEGLIGIBLE
+from steadfit.engines.modes import MAX_MODES, RIVAL_DROP
 from steadfit.problem.target import Target
 
 MOST_MOVES = 4
@@ -68,7 +68,7 @@ def _opened(target: Target, values: Tensor, moves: Tensor) -> Tensor:
 def _allowed(target: Target, values: Tensor, moves: Tensor) -> Tensor:
     u = _opened(target, values, torch.cat([torch.arange(target.dim).unsqueeze(0), moves]))
     density = target.log_prior(u, jacobian=False)[0]
-    return moves[(density[1:] > density[0] - 2 * NEGLIGIBLE) & u[0, :, 1:].isfinite().all(0)]
+    return moves[(density[1:] > density[0] - RIVAL_DROP) & u[0, :, 1:].isfinite().all(0)]
 
 
 def _combined(moves: Tensor, size: int) -> Tensor:

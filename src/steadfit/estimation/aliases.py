@@ -21,7 +21,7 @@ def try_aliases(problem: Problem, simple: Problem, optimum: Optimum, starts: Sta
     draw = partial(_draws, simple, optimum, starts, only)
     found = scanned(problem, optimum.u, widths, rows, draw).T.unsqueeze(0)
     if count := found.shape[2]:
-        challenge(problem, optimum, only, lambda some, block: found, None, count, count)
+        challenge(problem, optimum, only, lambda some, block: found, count, count)
 
 
 def open_to_aliases(problem: Problem, simple: Problem, optimum: Optimum, starts: Starts) -> Tensor:

@@ -1,12 +1,13 @@
 """Challenging an optimum with climbs from other starts."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from steadfit.engines.optimizer import Derivatives, Optimum, maximize
+from steadfit.engines.kinks import summit
+from steadfit.engines.optimizer import Optimum, scout
+from steadfit.problem.plain import PlainProblem
 from steadfit.problem.problem import Problem
 
 SAME_HEIGHT = 1e-4
@@ -21,7 +22,6 @@ def challenge(
     optimum: Optimum,
     objects: Tensor,
     cloud: Callable[[Problem, Tensor], Tensor],
-    derivatives: Derivatives | None,
     climbs: int,
     candidates: int = 0,
     margin: float = SAME_HEIGHT,
@@ -37,7 +37,7 @@ def challenge(
         # On long data, the rivals compete on a subset and only the winner meets every point.
         whole = problem.objects > 1 or (candidates and some.cost < WIDE_SEARCH_COST)
         arena = some if whole else some.thinned(ARENA_RUNGS * some.first_rung)
-        rivals, heights = _climbed(arena, cloud(some, block), derivatives, climbs)
+        rivals, heights = _climbed(arena, cloud(some, block), climbs)
         top, winners = heights.max(1)
         held = optimum.take(block)
         height, slack = _height(some, held), 0.0
@@ -50,7 +50,7 @@ def challenge(
             continue
         start = rivals[torch.arange(len(block)), winners]
         iterations = 500 if problem.objects == 1 else 60
-        rival = maximize(some, start, derivatives=derivatives, iterations=iterations)
+        rival = summit(some, start, iterations=iterations)
         # A tie goes to the first start, which keeps the user's choice among equivalent solutions.
         better = _height(some, rival) > _height(some, held) + margin
         better |= rival.converged & ~held.converged & (rival.value > held.value - SAME_HEIGHT)
@@ -58,20 +58,14 @@ def challenge(
     return torch.cat(agreeing)
 
 
-def _climbed(
-    problem: Problem, candidates: Tensor, derivatives: Derivatives | None, climbs: int
-) -> tuple[Tensor, Tensor]:
+def _climbed(problem: Problem, candidates: Tensor, climbs: int) -> tuple[Tensor, Tensor]:
     """The ends (objects, climbs, dim) and heights of short climbs from the best candidates."""
     objects, dim, count = candidates.shape
     chosen = problem.log_density(candidates, jacobian=False).unflatten(1, (climbs, -1)).argmax(2)
     chosen += torch.arange(climbs) * (count // climbs)
     starts = candidates.gather(2, chosen.unsqueeze(1).expand(-1, dim, -1)).mT.flatten(0, 1)
     repeated = problem.select(torch.arange(objects).repeat_interleave(climbs))
-    iterations = 20 if derivatives else 40
-    derivatives = derivatives or partial(Problem.scouting_hessian, jacobian=False)
-    ends = maximize(
-        repeated, starts, derivatives=derivatives, tolerance=1e-4, iterations=iterations
-    )
+    ends = scout(repeated, starts, 1e-4, 20 if isinstance(problem, PlainProblem) else 40)
     return ends.u.view(objects, climbs, dim), _height(repeated, ends).view(objects, climbs)
 
 

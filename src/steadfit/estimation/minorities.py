@@ -35,7 +35,7 @@ def try_minorities(problem: Problem, optimum: Optimum, plain: Tensor) -> None:
         crowded = [_crowded(some, optimum.u[at, :, None]) for at, some in problem.blocks(objects)]
         objects = objects[torch.cat(crowded) | ~optimum.converged[objects]]
         before, starts = optimum.value[objects], partial(_starts, optimum, plain)
-        challenge(problem, optimum, objects, starts, None, KINDS * CLIMBS, KINDS * FITS, margin)
+        challenge(problem, optimum, objects, starts, KINDS * CLIMBS, KINDS * FITS, margin)
         if not len(objects := objects[optimum.value[objects] > before]):
             return
 

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from steadfit.engines.kinks import finish_on_kinks
-from steadfit.engines.optimizer import Derivatives, Optimum, maximize
+from steadfit.engines.kinks import summit
+from steadfit.engines.optimizer import Optimum
 from steadfit.engines.placing import has_idle_parts, placed
 from steadfit.estimation.starts import Starts
 from steadfit.problem import features
@@ -23,7 +23,6 @@ def try_features(
     optimum: Optimum,
     starts: Starts,
     tolerance: float,
-    derivatives: Derivatives | None = None,
 ) -> bool:
     """Improve `optimum` in place, and say whether any object's was. `simple` is the curve alone."""
     improved = False
@@ -35,8 +34,7 @@ def try_features(
             near = placed(alone, held, partial(starts.cloud, simple.select(only), only))
             fruitless += 1
             if near.moved:
-                top = maximize(alone, near.optimum.u, derivatives=derivatives, tolerance=tolerance)
-                finish_on_kinks(alone, top)
+                top = summit(alone, near.optimum.u, tolerance)
                 # A line that has shrunk onto one wild point is no better for being higher.
                 if has_idle_parts(held, simple.dim) or not has_idle_parts(top, simple.dim):
                     optimum.store(only, top)

@@ -27,14 +27,14 @@ def challenge_mixture(
 ) -> None:
     """Improve `optimum` in place. `cloud` gives starts about `plain`, the fit to all the points."""
     objects = torch.arange(problem.objects)
-    challenge(problem, optimum, objects, cloud, None, 2 * CLIMBS)
+    challenge(problem, optimum, objects, cloud, 2 * CLIMBS)
     if not problem.has_rivals:
         blocks = problem.blocks(objects, consensus.FITS)
         objects = objects[
             torch.cat([some.contested(optimum.u[at, :, None]) for at, some in blocks])
         ]
     if groups := SHRINKAGES * problem.has_rivals + consensus.applies(problem):
-        challenge(problem, optimum, objects, partial(_rivals, optimum), None, groups)
+        challenge(problem, optimum, objects, partial(_rivals, optimum), groups)
     try_minorities(problem, optimum, plain)
     _rescue(problem, optimum, tolerance)
 

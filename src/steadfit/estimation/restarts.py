@@ -44,7 +44,7 @@ def _try_other_starts(
     """
     before = optimum.take(objects)
     looked_sound = before.converged & ~_misfit(simple, optimum, objects)
-    agreeing = challenge(simple, optimum, objects, starts.cloud, PlainProblem.gauss_newton, CLIMBS)
+    agreeing = challenge(simple, optimum, objects, starts.cloud, CLIMBS)
     if isinstance(simple.curve, FunctionCurve):
         misfit = _misfit(simple, optimum, objects)
         # Starts never agree on a flat optimum. It needs no search if it fits, as limits alone do.
@@ -68,7 +68,7 @@ def _search_widely(simple: PlainProblem, optimum: Optimum, objects: Tensor, star
 
     for attempt in range(ROUNDS):
         before = optimum.value[objects]
-        challenge(simple, optimum, objects, varied, PlainProblem.gauss_newton, 2 * CLIMBS, count)
+        challenge(simple, optimum, objects, varied, 2 * CLIMBS, count)
         objects = objects[optimum.value[objects] > before + GAIN]
         if not len(objects):
             return attempt > 0

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from steadfit.engines.curvature import inverse_root
-from steadfit.engines.kinks import finish_on_kinks
+from steadfit.engines.kinks import summit
 from steadfit.engines.optimizer import Optimum, maximize
 from steadfit.engines.placing import GAIN
 from steadfit.errors import InputError
@@ -88,32 +88,30 @@ def _nonlinear(
     # A line that has found nothing to fit wanders for as long as it is allowed to.
     brief = BRIEF if simple.objects == 1 and features.applies(problem) else None
     first = _climb(simple, start, value, simple.points / LONG if hasty else NEAR, brief)
-    whole = Whole(problem, starts, simple, first)
-    if not problem.noise.outliers and decisive(simple, first):
-        firm = set(problem.noise.names) <= {"scatter"}
-        tolerance = min(FIRM_TOLERANCE * problem.points, 1e-3) if firm else None
-        return Found(whole.finish(tolerance), first.curvature, firm)
-    robust = None
+    whole, robust = Whole(problem, starts, simple, first), None
     if not problem.noise.outliers:
-        moved = try_features(simple, simple, first, starts, NEAR, PlainProblem.gauss_newton)
-        if moved and problem.objects == 1 and complete(problem, optimum := whole.finish()):
-            return Found(optimum, first.curvature)
+        if (found := _unrivalled(whole, simple)) is not None:
+            return found
     elif problem.objects == 1 and not problem.periodic:
         robust, settled = _robust(whole, simple)
         if settled is not None:
-            return _challenged(whole._replace(first=settled), robust, placing=False)
+            return _challenged(whole._replace(first=settled), robust)
     if hasty or (brief and not first.converged):
         first.store(torch.arange(1), _climb(simple, first.u, first.value))
-    try_other_starts_where_needed(simple, first, starts)
-    if simple.objects == 1 and first.value < IMPOSSIBLE / 2:
-        raise InputError(
-            "The model returns NaN or inf at some point for every start that was tried. Pass "
-            "start={...}, and check for a logarithm, root or power of a negative number."
-        )
-    optimum = whole.climb()
-    if robust is not None and robust.value > optimum.value + GAIN:
-        return _challenged(whole._replace(first=_climb_at(simple, robust)), robust)
-    return _challenged(whole, optimum)
+    return _searched(whole, simple, robust)
+
+
+def _unrivalled(whole: Whole, simple: PlainProblem) -> Found | None:
+    """The optimum, if the plain fit needs no search. That fit is moved onto what it has missed."""
+    problem, first = whole.problem, whole.first
+    if decisive(simple, first):
+        firm = set(problem.noise.names) <= {"scatter"}
+        tolerance = min(FIRM_TOLERANCE * problem.points, 1e-3) if firm else None
+        return Found(whole.finish(tolerance), first.curvature, firm)
+    moved = try_features(simple, simple, first, whole.starts, NEAR)
+    if moved and problem.placeable and complete(problem, optimum := whole.finish()):
+        return Found(optimum, first.curvature)
+    return None
 
 
 def _robust(whole: Whole, simple: PlainProblem) -> tuple[Optimum, Optimum | None]:
@@ -121,7 +119,8 @@ def _robust(whole: Whole, simple: PlainProblem) -> tuple[Optimum, Optimum | None
 
     Outliers spoil every plain fit, so a poor one is then no reason to search.
     """
-    problem, optimum = whole.problem, whole.climb(iterations=BRIEF)
+    problem, tolerance = whole.problem, final_tolerance(whole.problem)
+    optimum = summit(problem, whole.start(), tolerance, BRIEF)
     if optimum.converged and whole.first.converged:
         probability = problem.outlier_probability(optimum.u.unsqueeze(-1))[0]
         present = 1.0 if problem.rows.weight is None else problem.rows.weight
@@ -129,36 +128,61 @@ def _robust(whole: Whole, simple: PlainProblem) -> tuple[Optimum, Optimum | None
         refit = _climb(good, optimum.u[:, : simple.dim], None, NEAR, BRIEF)
         if unclustered(simple, probability) and decisive(good, refit):
             return optimum, whole.first
-    moved = try_features(problem, simple, optimum, whole.starts, final_tolerance(problem))
+    moved = try_features(problem, simple, optimum, whole.starts, tolerance)
     return optimum, _climb_at(simple, optimum) if moved and complete(problem, optimum) else None
+
+
+def _searched(whole: Whole, simple: PlainProblem, robust: Optimum | None) -> Found:
+    """From other starts too. `robust` is an optimum with outliers that is already known."""
+    problem, first, starts = whole.problem, whole.first, whole.starts
+    tried = first.value.clone()
+    try_other_starts_where_needed(simple, first, starts)
+    if simple.objects == 1 and first.value < IMPOSSIBLE / 2:
+        raise InputError(
+            "The model returns NaN or inf at some point for every start that was tried. Pass "
+            "start={...}, and check for a logarithm, root or power of a negative number."
+        )
+    optimum = whole.finish()
+    if robust is not None and robust.value > optimum.value + GAIN:
+        whole, optimum = whole._replace(first=_climb_at(simple, robust)), robust
+    found = _challenged(whole, optimum)
+    # Without outliers, features have been tried at the first optimum, and need not be again.
+    elsewhere = problem.objects == 1 and (problem.noise.names or first.value > tried + GAIN)
+    if problem.noise.outliers or elsewhere:
+        before = optimum.value.clone()
+        try_features(problem, simple, optimum, starts, final_tolerance(problem))
+        _follow(simple, found, before)
+    if problem.objects > 1:
+        for only in open_to_aliases(problem, simple, optimum, starts).unsqueeze(1):
+            _search_alone(whole, found, only)
+    elif optimum.converged:
+        try_aliases(problem, simple, optimum, starts)
+    return found
 
 
 def _climb_at(simple: PlainProblem, optimum: Optimum) -> Optimum:
     """The curve of an optimum of the whole problem, as if the plain fit had ended there."""
     u = optimum.u[:, : simple.dim].clone()
     value = simple.log_density(u.unsqueeze(-1), jacobian=False)[:, 0]
-    return Optimum(u, value, simple.gauss_newton(u)[1], optimum.converged.clone())
+    return Optimum(u, value, simple.hessian(u)[1], optimum.converged.clone())
 
 
-def _challenged(whole: Whole, optimum: Optimum | None = None, placing: bool = True) -> Found:
+def _challenged(whole: Whole, optimum: Optimum | None = None) -> Found:
     """The optimum from the plain fit, or a better one if there are outliers to make others."""
-    problem, optimum = whole.problem, optimum or whole.climb()
-    before = optimum.value.clone()
+    problem, optimum = whole.problem, optimum or whole.finish()
+    found, before = Found(optimum, whole.first.curvature.clone()), optimum.value.clone()
     if problem.noise.outliers:
         challenge_mixture(problem, optimum, whole.cloud, whole.first.u, final_tolerance(problem))
-    finish_on_kinks(problem, optimum)
-    found = Found(optimum, whole.first.curvature.clone())
-    if whole.simple is not None and not isinstance(problem.curve, LinearCurve):
-        if placing and (problem.objects == 1 or problem.noise.outliers):
-            try_features(problem, whole.simple, optimum, whole.starts, final_tolerance(problem))
-        for block, some in whole.simple.blocks((optimum.value > before + GAIN).nonzero()[:, 0]):
-            found.curve_curvature[block] = some.gauss_newton(optimum.u[block, : some.dim])[1]
-    if whole.simple is not None and problem.objects > 1:
-        for only in open_to_aliases(problem, whole.simple, optimum, whole.starts).unsqueeze(1):
-            _search_alone(whole, found, only)
-    elif whole.simple is not None and optimum.converged:
-        try_aliases(problem, whole.simple, optimum, whole.starts)
+        if whole.simple is not None and not isinstance(problem.curve, LinearCurve):
+            _follow(whole.simple, found, before)
     return found
+
+
+def _follow(simple: PlainProblem, found: Found, before: Tensor) -> None:
+    """Take the curve's curvature again wherever the optimum has moved up from `before`."""
+    optimum = found.optimum
+    for block, some in simple.blocks((optimum.value > before + GAIN).nonzero()[:, 0]):
+        found.curve_curvature[block] = some.hessian(optimum.u[block, : some.dim])[1]
 
 
 def _search_alone(whole: Whole, found: Found, only: Tensor) -> None:
@@ -185,7 +209,6 @@ def _climb(
     return maximize(
         simple,
         start,
-        derivatives=PlainProblem.gauss_newton,
         tolerance=tolerance,
         iterations=iterations or (1000 if simple.objects == 1 else 60),
         value=value,
@@ -201,9 +224,7 @@ def _nearer(simple: PlainProblem, start: Tensor) -> tuple[Tensor, Tensor | None]
     for count in counts if counts[1] > 8 * counts[0] else counts[:1]:
         if (subset := simple.thinned(count)) is simple:
             return start, None
-        found = maximize(
-            subset, rough, derivatives=PlainProblem.gauss_newton, tolerance=1.0, iterations=50
-        )
+        found = maximize(subset, rough, tolerance=1.0, iterations=50)
         # A narrow feature may be missing from the subset, so it must be plainly seen there.
         root, null = inverse_root(found.curvature)
         errors = root.norm(dim=2)

@@ -32,8 +32,8 @@ SCAN_MARGIN = 1.0
 
 
 def complete(problem: Problem, optimum: Optimum) -> bool:
-    """For a fit that has been moved onto features: whether it is sound, and leaves no more."""
-    if problem.objects > 1 or problem.periodic or has_idle_parts(optimum, problem.curve_dim):
+    """For a `placeable` fit that has been moved: whether it is sound, and leaves no feature."""
+    if has_idle_parts(optimum, problem.curve_dim):
         return False
     u = optimum.u.unsqueeze(-1)
     # Without error bars a narrow line is always suspect, since it explains little of the spread.

@@ -1,14 +1,13 @@
 """From the fit of the curve alone to the optimum of the curve and the noise together."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from steadfit.engines.curvature import inverse_root
-from steadfit.engines.kinks import finish_on_kinks
-from steadfit.engines.optimizer import Optimum, led_in, maximize
+from steadfit.engines.kinks import summit
+from steadfit.engines.optimizer import Optimum, led_in, scout
 from steadfit.estimation.starts import CANDIDATES, Starts
 from steadfit.problem.plain import PlainProblem, plain
 from steadfit.problem.problem import Problem
@@ -34,7 +33,12 @@ class Whole(NamedTuple):
         part = None if self.simple is None else self.simple.select(block)
         return self.starts.with_noise(some, part, self.first.take(block), block, count)
 
-    def climb(self, tolerance: float | None = None, iterations: int = 200) -> Optimum:
+    def finish(self, tolerance: float | None = None) -> Optimum:
+        """The top of the hill that the plain fit leads to."""
+        return summit(self.problem, self.start(), tolerance or final_tolerance(self.problem))
+
+    def start(self) -> Tensor:
+        """The plain fit with a guess at the noise, and with any outliers already let in."""
         problem, start = self.problem, self.first.u
         if problem.dim > problem.curve_dim:
             blocks = problem.blocks(torch.arange(problem.objects))
@@ -45,19 +49,11 @@ class Whole(NamedTuple):
                 # Outliers can drag the plain fit many error bars away, where all is flat.
                 start = led_in(arena, start, False, torch.arange(problem.dim) >= problem.curve_dim)
             if arena is not problem:
-                scouting = partial(Problem.scouting_hessian, jacobian=False)
-                near = maximize(arena, start, derivatives=scouting, tolerance=1.0, iterations=40)
+                near = scout(arena, start, tolerance=1.0, iterations=40)
                 # With no outlier in the subset their share runs to zero, and is slow to return.
                 if arena.outlier_count(near.u.unsqueeze(-1)) > FEWEST_OUTLIERS:
                     start = near.u
-        return maximize(
-            problem, start, tolerance=tolerance or final_tolerance(problem), iterations=iterations
-        )
-
-    def finish(self, tolerance: float | None = None) -> Optimum:
-        """`climb`, where nothing is to follow."""
-        finish_on_kinks(self.problem, optimum := self.climb(tolerance))
-        return optimum
+        return start
 
     def _fair_subset(self) -> Problem:
         """Some points of a long table, if they bear on each parameter as all do; else the whole."""
@@ -68,6 +64,6 @@ class Whole(NamedTuple):
             return problem
         simple = plain(subset, self.simple.priors, lambda: self.starts.setup.scales.spread)
         root = inverse_root(self.first.curvature)[0]
-        shares = root.mT @ simple.gauss_newton(self.first.u)[1] @ root * (problem.points / count)
+        shares = root.mT @ simple.hessian(self.first.u)[1] @ root * (problem.points / count)
         least = torch.linalg.eigvalsh(shares.nan_to_num(0.0, 0.0, 0.0)).min()
         return subset if least > FAIR_SHARE else problem

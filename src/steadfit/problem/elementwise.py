@@ -98,16 +98,21 @@ def trace(
 
 
 class BaseTwo(TorchFunctionMode):
-    """Takes exponentials and powers through `exp2`, for large CPU tensors without gradients.
+    """Takes exponentials through `exp2`, for large CPU tensors.
 
     That is two to five times faster, and ten times where the result underflows, as it does in the
     wings of every Gaussian line. The exponent is rounded once more, and nothing else changes.
+    With `powers`, so are those of a tensor; that looks at its values, which `vmap` does not allow.
     """
+
+    def __init__(self, powers: bool) -> None:
+        super().__init__()
+        self.powers = powers
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
     ) -> Any:
-        name = func.__name__
+        name = getattr(func, "__name__", "")
         if kwargs or name not in ("exp", "pow", "__rpow__"):
             return func(*args, **(kwargs or {}))
         base, exponent = (math.e, *args) if name == "exp" else args[:: 1 if name == "pow" else -1]
@@ -116,13 +121,15 @@ class BaseTwo(TorchFunctionMode):
         if isinstance(base, int | float) and 0 < base < math.inf and base != 1:
             return (exponent * math.log2(base)).exp2_()
         # A base that is x alone is small beside the result, so its logarithm costs little.
-        if isinstance(base, Tensor) and base.dtype == exponent.dtype and _is_shared(base, exponent):
+        if self.powers and _is_shared(base, exponent):
             logarithm = base.log2()
             if (logarithm.sum() + exponent.sum()).isfinite():
                 return (exponent * logarithm).exp2_()
         return func(*args)
 
 
-def _is_shared(base: Tensor, exponent: Tensor) -> bool:
+def _is_shared(base: Any, exponent: Tensor) -> bool:
+    if not isinstance(base, Tensor) or base.dtype != exponent.dtype:
+        return False
     sizes = zip(reversed(base.shape), reversed(exponent.shape), strict=False)
     return any(own == 1 and other >= 8 for own, other in sizes)

@@ -1,7 +1,9 @@
 """Running a user's model, written for one set of parameters, on many at once."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -66,14 +68,17 @@ class ModelFunction:
     def broadcast(self, x: Tensor, values: Sequence[Tensor]) -> Tensor:
         """An `elementwise` model, for a tensor of each parameter that broadcasts against x."""
         named = dict(zip(self.names, values, strict=True)) | self.constants
-        size = x.numel() * values[0].numel()
-        if size < BULK or not x.is_cpu or torch.is_grad_enabled():
-            return self.function(x, **named)
-        with BaseTwo():
+        outputs = math.prod(np.broadcast_shapes(x.shape, values[0].shape))
+        with self._arithmetic(x, outputs, powers=True):
             return self.function(x, **named)
 
-    def once(self, inputs: Sequence[Tensor], values: Tensor | Sequence[Tensor]) -> Tensor:
-        """The model at one set of parameters."""
+    def _arithmetic(self, x: Tensor, outputs: int, powers: bool = False) -> AbstractContextManager:
+        return BaseTwo(powers) if outputs * self.size >= BULK and x.is_cpu else nullcontext()
+
+    def once(
+        self, inputs: Sequence[Tensor], values: Tensor | Sequence[Tensor], batch: int = 1
+    ) -> Tensor:
+        """The model at one set of parameters, which under `vmap` stands for a `batch` of them."""
         # Cloned, because `x -= t0` inside a model must not change the data.
         x, *others = (tensor.clone() for tensor in inputs)
         numbers = values.clone().unbind(0) if isinstance(values, Tensor) else values
@@ -83,7 +88,8 @@ class ModelFunction:
         named |= dict(zip(self.names, numbers, strict=True))
         named |= {name: value.clone() for name, value in self.constants.items()}
         if self.mode != "numpy":
-            result = self.function(x, **named)
+            with self._arithmetic(x, batch * len(x)):
+                result = self.function(x, **named)
         else:
             named = {name: value.detach().cpu().numpy()[()] for name, value in named.items()}
             with np.errstate(all="ignore"):
@@ -105,11 +111,12 @@ class ModelFunction:
             return self.broadcast(x, columns).expand(shape)
         if self.mode == "vmap":
             # Each argument of vmap costs as much as a small model does, so there are few.
+            once = partial(self.once, batch=values.shape[1])
             if paired:
-                return torch.func.vmap(lambda row, *own: self.once(own, row))(values.T, *inputs)
+                return torch.func.vmap(lambda row, *own: once(own, row))(values.T, *inputs)
             if values.shape[1] == 1:
-                return self.once(inputs, values[:, 0]).unsqueeze(0)
-            return torch.func.vmap(partial(self.once, inputs), in_dims=1)(values)
+                return once(inputs, values[:, 0]).unsqueeze(0)
+            return torch.func.vmap(partial(once, inputs), in_dims=1)(values)
         return torch.stack(
             [
                 self._guarded([tensor[k] for tensor in inputs] if paired else inputs, column)

@@ -15,7 +15,7 @@ from steadfit.problem.scores import curve_scores
 
 
 class PlainProblem(Problem):
-    """No scatter, outliers or x errors. It offers the Gauss-Newton curvature, which is never
+    """No scatter, outliers or x errors. Its curvature is Gauss-Newton's, which is never
     negative, and so leads downhill from starts where the true Hessian does not."""
 
     def _extra(self, residual: Tensor) -> Tensor | None:
@@ -36,12 +36,11 @@ class PlainProblem(Problem):
         residual = self.rows.rotated(self.rows.y - self.curve_at(self.priors.constrain(u))[0])
         return self.rows.terms(residual, self._extra(residual))
 
-    def gauss_newton(self, u: Tensor) -> tuple[Tensor, Tensor]:
+    def hessian(self, u: Tensor, jacobian: bool = False) -> tuple[Tensor, Tensor]:
         """The gradient at u (objects, dim), and JᵀWJ plus the curvature of the prior."""
-        return self.scouting_hessian(u, jacobian=False)
-
-    def scouting_hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
         return newton.summed(PlainProblem._normal_equations, self, u, jacobian, concave=True)
+
+    scouting_hessian = hessian
 
     def _normal_equations(self, u: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.rows
