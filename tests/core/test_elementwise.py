@@ -59,6 +59,8 @@ OTHERS = {
     "in place": shifted_in_place,
     "caught": swallowing,
     "own backward": lambda x, a, b: Doubled.apply(a) * x + b,
+    "comb": lambda x, a, b: a * torch.exp(-(((x[:, None] - b * x[:9]) / 0.02) ** 2)).sum(1),
+    "powers": lambda x, a, b: 10**a * (x[:, None] ** (b * x[:9])).mean(1),
     "step": lambda x, a, b: a * (x > b),
 }
 
@@ -91,6 +93,15 @@ def test_slopes_from_one_backward_pass(name, device):
         for k in range(3):
             each = torch.func.jacrev(ELEMENTWISE[name], (1, 2))(x[k], *theta[k, :, 0])
             torch.testing.assert_close(slopes[..., k], torch.stack(each))
+
+
+@pytest.mark.parametrize("name", ["power law", "wings that underflow"])
+def test_slopes_of_a_long_curve(name, device):
+    with scoped(torch.device(device), seed=0):
+        x, theta = 1 + 3 * torch.rand(1, 20_000), 1 + torch.rand(1, 2, 1)
+        slopes = examined(ELEMENTWISE[name], x[0]).with_slopes(x, theta)[1][..., 0]
+        each = torch.func.jacfwd(ELEMENTWISE[name], (1, 2))(x[0], *theta.flatten())
+    torch.testing.assert_close(slopes, torch.stack(each), rtol=1e-11, atol=1e-290)
 
 
 def test_only_what_enters_a_sine_is_periodic():

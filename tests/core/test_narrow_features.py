@@ -165,6 +165,16 @@ def test_twins_that_no_swap_gives_have_equal_shares(name, device):
     assert abs(is_first(post.samples).double().mean() - 0.5) < SIGMAS * 0.5 / post.ess.sqrt()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_one_line_is_shared_between_two_equal_features(seed):
+    y = observed(pair, (0, 9, 5010, 7010, 3))
+    y[2970:3050] = y[970:1050]  # the same noise too
+    priors = {"level": 0.0, "height": Normal(0.0, 5.0), "centre": Uniform(4e3, 8e3), "width": 3.0}
+    post = sf.fit(line, sf.Data(X, y, 1.0), priors=priors, seed=seed)
+    share = (post.samples["centre"] < 6000).double().mean()
+    assert abs(share - 0.5) < SIGMAS * 0.5 / post.ess.sqrt()
+
+
 @pytest.mark.parametrize("call", [sf.optimize, sf.fit])
 def test_the_model_is_never_called_outside_its_priors(call):
     table = torch.linspace(0, 1, 101, dtype=torch.float64)
@@ -231,3 +241,13 @@ def test_an_optimum_on_a_kink_is_found(device):
 
     for knee, row, reached in zip(knees, y, found.chi2.tolist(), strict=True):
         assert reached < min(chi2(knee + step, row) for step in (-1e-3, 0, 1e-3)) + 1e-2
+
+
+def test_resamples_whose_optimum_is_on_a_kink_are_kept():
+    rng = np.random.default_rng(0)
+    x, start = np.sort(rng.uniform(0, 10, 60)), {"before": -0.5, "after": -2.0, "knee": 5.0}
+    y = 1 + np.where(x < 5, -0.5, -2) * (x - 5) + rng.normal(0, 0.5, 60)
+    found = sf.bootstrap(broken, sf.Data(x, y, 0.5), start=start, resamples=300, seed=0)
+    on_a_point = abs(found.samples["knee"].numpy()[:, None] - x).min(1) < 1e-3
+    assert on_a_point.sum() >= 3
+    assert found.diagnostics["degenerate"] == 0

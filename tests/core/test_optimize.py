@@ -209,10 +209,11 @@ def test_a_start_on_the_weaker_of_two_lines_does_not_settle_it(points, heights, 
     assert abs(best.values["centre"] - 0.7) < 0.02
 
 
+@pytest.mark.parametrize("points", [5000, 200_000])
 @pytest.mark.parametrize("error", [0.5, None])
-def test_a_sound_fit_from_one_start_equals_curve_fit(error, monkeypatch):
+def test_a_sound_fit_from_one_start_equals_curve_fit(error, points, monkeypatch):
     monkeypatch.delattr("steadfit.estimation.restarts.challenge")
-    x = np.linspace(0, 4, 5000)
+    x = np.linspace(0, 4, points)
     y = 8 * np.exp(-0.7 * x) + 0.5 * np.random.default_rng(0).normal(size=len(x))
     best = sf.optimize(lambda x, a, rate: a * torch.exp(-rate * x), sf.Data(x, y, error))
     values, cov = optimize.curve_fit(

@@ -159,7 +159,8 @@ def _flagging_draws(problem: Problem, narrow: bool) -> int:
     Across a posterior narrow enough to emulate they hardly vary, and the less the more points.
     """
     budget, fewest = (1e7, 64) if narrow else (2e8, 400)
-    return int(min(max(budget / (problem.cost * problem.objects), fewest), 8192))
+    each = min(budget / problem.objects, 3e7)
+    return int(min(max(each / problem.cost, fewest), 8192))
 
 
 def _support(whole: Setup) -> dict[str, dict[str, Tensor]]:

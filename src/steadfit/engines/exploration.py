@@ -61,8 +61,8 @@ def explore(target: Target, thorough: bool = False) -> Population:
         if population is not None:
             return including(target, population, aliases(target, population))
     count = particle_count(target) * (4 if thorough else 1)
-    population = _by_tempering(target, count, shortcuts=not thorough)
-    if population.searched or target.objects > 1:
+    population, placed = _by_tempering(target, count, shortcuts=not thorough)
+    if placed or target.objects > 1:
         return population
     if target.has_rivals or target.contested(population.u[..., :1]):
         population = including(target, population, rival_modes(target, population))
@@ -101,7 +101,7 @@ def _if_plain(target: Target, found: Placed) -> Population | None:
     population = _about(target, modes)
     if population is not None and target.has_rivals:
         population = including(target, population, rival_modes(target, population))
-    return population and replace(population, searched=True)
+    return population
 
 
 def _about(target: Target, modes: Modes) -> Population | None:
@@ -177,31 +177,34 @@ def from_prior(target: Target, count: int) -> Population:
     return Population.of(u)
 
 
-def _by_tempering(target: Target, count: int, shortcuts: bool) -> Population:
-    """Temper from the prior, through growing subsets of the data if there are many points."""
+def _by_tempering(target: Target, count: int, shortcuts: bool) -> tuple[Population, bool]:
+    """Temper from the prior, through growing subsets of the data if there are many points.
+
+    Also says whether placing features has cut that short, and so found all the modes.
+    """
     rungs = [*(target.ladder() if target.objects == 1 else ()), target]
     # Letting outliers in takes a stage for every few dozen points, so fewer points save twice.
     slow = len(rungs) == 1 and target.annealed(None) is not None
     if shortcuts and slow and (sketch := target.sketch()) is not None:
         population = temper(from_prior_to(sketch), from_prior(sketch, count))
         if _constrained(population):
-            return temper(Path(target, sketch), population)
+            return temper(Path(target, sketch), population), False
         if (found := _by_placing(target, population.u)) is not None:
-            return found
+            return found, True
     population = temper(from_prior_to(rungs[0]), from_prior(rungs[0], count))
     for level, rung in enumerate(rungs[1:], 1):
         if shortcuts and target.differentiable and _settled(rungs[level - 1], population):
             optimum = _up_the_ladder(rungs[level:], population.u.mean(2), iterations=30)
             if (found := around(target, optimum)) is not None:
-                return found
+                return found, False
             shortcuts = False
         elif shortcuts and level == 1 and (found := _by_placing(target, population.u)) is not None:
-            return found
+            return found, True
         if rung.cost > COSTLY and population.u.shape[2] > (fewer := max(512, 48 * target.dim)):
             chosen = torch.randperm(population.u.shape[2])[:fewer]
             population = replace(population, u=population.u[..., chosen])
         population = temper(Path(rung, rungs[level - 1]), population)
-    return population
+    return population, False
 
 
 def _up_the_ladder(rungs: Sequence[Target], start: Tensor, iterations: int) -> Optimum:

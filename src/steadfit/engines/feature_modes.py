@@ -19,7 +19,7 @@ from steadfit.engines.modes import (
     that_matter,
 )
 from steadfit.engines.optimizer import near_mode
-from steadfit.engines.placing import Placed, every_way, has_idle_parts, placed
+from steadfit.engines.placing import Placed, every_way, placed
 from steadfit.engines.symmetries import images
 from steadfit.engines.tempering import Population
 from steadfit.problem.target import COSTLY, Target
@@ -31,8 +31,6 @@ ROVING = 100.0
 def on_features(target: Target, u: Tensor) -> Placed:
     """The point u (1, dim, 1), climbed and then moved onto the features that it misses."""
     here = near_mode(target, u[..., 0], iterations=15)
-    if not (has_idle_parts(here) or target.unexplained(here.u.unsqueeze(-1))):
-        return Placed(here, False, False)
     return placed(target, here, partial(target.priors.sample, 1), jacobian=True)
 
 

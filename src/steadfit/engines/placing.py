@@ -29,10 +29,13 @@ class Placed(NamedTuple):
 
 
 def placed(target: Target, start: Optimum, draw: Draw, jacobian: bool = False) -> Placed:
-    """From one object's optimum, place one feature after another while that gains."""
+    """From one object's optimum, place one feature after another while that gains.
+
+    A part with nothing to do is offered even those that noise could have made.
+    """
     best, rivalled = start, False
     for _ in range(target.dim):
-        if (found := target.placements(best.u, draw, _guided)) is None:
+        if (found := target.placements(best.u, draw, _guided, bool(has_idle_parts(best)))) is None:
             break
         arena, starts = found
         heights = arena.log_density(starts.T.unsqueeze(0), jacobian)[0]
@@ -52,8 +55,6 @@ def placed(target: Target, start: Optimum, draw: Draw, jacobian: bool = False) -
         if not winner.value > best.value + GAIN:
             break
         best = winner
-        if not (has_idle_parts(best) or target.unexplained(best.u.unsqueeze(-1))):
-            break
     return Placed(best, best is not start, rivalled)
 
 
@@ -64,7 +65,7 @@ def every_way(target: Target) -> Tensor:
     """
     draw = partial(target.priors.sample, 1)
     blank = scout(target, target.highest(draw(8))[..., 0], NEAR_ENOUGH, 5, jacobian=True)
-    if (found := target.placements(blank.u, draw, _guided)) is None:
+    if (found := target.placements(blank.u, draw, _guided, however_faint=True)) is None:
         return blank.u
     firsts = scout(target, torch.cat([blank.u, found[1]]), NEAR_ENOUGH, 20, jacobian=True)
     root = inverse_root(firsts.curvature)[0]

@@ -148,8 +148,6 @@ class Population:
     step_size: float = 0.5
     work: float = 0.0
     """What the tempering has cost, in the units of `Target.cost`."""
-    searched: bool = False
-    """Whether it came from placing features, which seeks its own rivals."""
 
     @classmethod
     def of(cls, u: Tensor) -> "Population":

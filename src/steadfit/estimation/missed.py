@@ -45,14 +45,14 @@ def try_features(
 
 
 def _in_doubt(problem: Problem, optimum: Optimum) -> list[Tensor]:
-    """The objects that leave a feature: those with a part to spare, and then the others."""
+    """The objects that may leave a feature: those with a part to spare, and then the others."""
     objects = torch.arange(problem.objects)
     if not features.applies(problem):
         return []
-    if problem.objects == 1 and has_idle_parts(optimum):
+    if problem.objects == 1:
         return [objects]
-    blocks, plainly = problem.blocks(objects), problem.objects > 1
-    left = [some.unexplained(optimum.u[at, :, None], plainly) for at, some in blocks]
+    blocks = problem.blocks(objects)
+    left = [some.unexplained(optimum.u[at, :, None], plainly=True) for at, some in blocks]
     objects = objects[torch.cat(left)]
     objects = objects[torch.randperm(len(objects))]
     idle = has_idle_parts(optimum.take(objects))

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from steadfit.engines.curvature import inverse_root
 from steadfit.engines.kinks import summit
-from steadfit.engines.optimizer import Optimum, maximize
+from steadfit.engines.optimizer import Optimum, maximize, scout
 from steadfit.engines.placing import GAIN
 from steadfit.errors import InputError
 from steadfit.estimation.aliases import open_to_aliases, try_aliases
@@ -107,6 +107,11 @@ def _unrivalled(whole: Whole, simple: PlainProblem) -> Found | None:
     if decisive(simple, first):
         firm = set(problem.noise.names) <= {"scatter"}
         tolerance = min(FIRM_TOLERANCE * problem.points, 1e-3) if firm else None
+        # So firm a fit to so many points is all but linear across its errors.
+        if tolerance and problem.points >= LONG:
+            top = scout(problem, whole.start(), tolerance, BRIEF)
+            if top.converged:
+                return Found(top, first.curvature, firm)
         return Found(whole.finish(tolerance), first.curvature, firm)
     moved = try_features(simple, simple, first, whole.starts, NEAR)
     if moved and problem.placeable and complete(problem, optimum := whole.finish()):

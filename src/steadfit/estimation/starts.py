@@ -75,9 +75,11 @@ class Starts:
             return self._from_prior(name, setup.objects, 63).median(1).values
         if isinstance(curve, FunctionCurve):
             return torch.tensor([parameter_names(setup.model, curve.names)[1].get(name, 1.0)])
-        centre, spread = setup.scales[:2]
         if isinstance(curve, LinearCurve):
-            return centre if name == curve.names[0] else 0 * centre
+            if name != curve.names[0]:
+                return torch.zeros(1)
+            return setup.rows.total(setup.rows.y)[:, 0] / setup.rows.count.clamp(min=1)
+        centre, spread = setup.scales[:2]
         typical = {"temperature": 25.0, "beta": 1.8}.get(name, 0.0)
         return torch.hypot(centre, spread) if name == "amplitude" else torch.tensor([typical])
 

@@ -21,6 +21,10 @@ from steadfit.problem.problem import Problem
 SIGMAS = 3.0
 DISTANCE = 2.5
 """Times the root of the loss: a parabola would lose three times what is needed that far out."""
+SAMPLED, WORTH_SAMPLING = 10, 1e6
+"""Times the root of the number of points, and the least cost of the moves on all of them."""
+AMPLE, OVERSAMPLED = 2.0, 8.0
+"""In the loss that is needed. A move that loses between these on a subset is tried no further."""
 FEWEST_POINTS = 30
 """To tell noise from signal without error bars."""
 MOST_SORTED = 20_000
@@ -52,7 +56,23 @@ def decisive(problem: PlainProblem, optimum: Optimum) -> bool:
     loss = SIGMAS * math.sqrt(2 * problem.points)  # χ²/2 across the range that passes for noise
     steps = root @ (root / root.norm(dim=2, keepdim=True)).mT
     steps = DISTANCE * math.sqrt(loss) * torch.cat([steps, -steps], 2)
-    return bool((drops(problem, optimum, steps) > loss).all())
+    if (sampled := _sampled_drops(problem, optimum, steps)) is not None:
+        share = sampled[0] / loss
+        # A subset that shows far more than a parabola's loss has chanced on a few telling points.
+        if share.max() < OVERSAMPLED:
+            steps = steps[..., share < AMPLE]
+    return not steps.shape[2] or bool((drops(problem, optimum, steps) > loss).all())
+
+
+def _sampled_drops(problem: PlainProblem, optimum: Optimum, steps: Tensor) -> Tensor | None:
+    """`drops`, scaled up from so many points that noise moves them by a fifth of the loss."""
+    count = int(SAMPLED * math.sqrt(problem.points))
+    if problem.cost * steps.shape[2] < WORTH_SAMPLING or not problem.priors.flat:
+        return None
+    if (some := problem.thinned(count)) is problem:
+        return None
+    top = optimum._replace(value=some.log_density(optimum.u.unsqueeze(-1), False)[:, 0])
+    return drops(some, top, steps) * (problem.points / count)
 
 
 def held_by_detections(simple: PlainProblem, optimum: Optimum) -> bool:

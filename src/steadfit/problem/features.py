@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 FEWEST_POINTS = 16
 MAX_PARAMETERS = 40
 MARGIN = 1.5
-"""In σ, above the strength that noise alone reaches in about one table of four."""
+"""In σ, above `by_chance`."""
 SPIKE, NEIGHBOURS = 4.0, 5
 """An outlier lies so many σ from the median of so many points about it. A line's points do not."""
 NOISE_PAIRS = 4096
@@ -138,8 +138,12 @@ def present(problem: "Problem", u: Tensor, plainly: bool) -> Tensor:
     strengths = torch.stack(
         [each.amax(1) for each in _contrasts(residuals(problem, u)).values()], 1
     )
-    chance = math.sqrt(2 * math.log(2 * problem.points))
-    return strengths.amax(1) > chance + MARGIN * plainly
+    return strengths.amax(1) > by_chance(problem) + MARGIN * plainly
+
+
+def by_chance(problem: "Problem") -> float:
+    """The strength that noise alone reaches in about one table of four."""
+    return math.sqrt(2 * math.log(2 * problem.points))
 
 
 def strongest(found: Residuals, count: int) -> list[Feature]:

@@ -116,19 +116,26 @@ class Observations:
     def terms(self, residual: Tensor, extra: Tensor | None) -> Tensor:
         """Each point's log likelihood, with the variance `extra` added to its error bar."""
         variance = self.total_variance(extra)
-        if self.minus is None or self.plus is None:
-            terms = likelihoods.gaussian_residual(
-                residual, variance, self._peak if extra is None else None
-            )
-        else:
-            added = 0.0 if extra is None else extra
-            minus, plus = (self.minus + added).sqrt(), (self.plus + added).sqrt()
-            terms = likelihoods.split_gaussian(residual, 0.0, minus, plus)
+        terms = self._as_detections(residual, variance, extra)
         if self.sign is not None:
             # ln Φ costs ten times a Gaussian term, so it is computed on the limits alone.
             index, z, _ = self.limit_scores(residual, variance)
             terms = self.on_limits(terms, index, likelihoods.log_normal_cdf(z))
         return terms if self.constant is None else terms + self.constant
+
+    def highest_terms(self, extra: Tensor | None) -> Tensor:
+        """The most that `terms` could be: a detection on the curve, or a limit far from it."""
+        terms = self._as_detections(self.y.new_zeros(()), self.total_variance(extra), extra)
+        terms = terms if self.sign is None else terms.where(self.sign == 0, 0.0)
+        return terms if self.constant is None else terms + self.constant
+
+    def _as_detections(self, residual: Tensor, variance: Tensor, extra: Tensor | None) -> Tensor:
+        if self.minus is None or self.plus is None:
+            peak = self._peak if extra is None else None
+            return likelihoods.gaussian_residual(residual, variance, peak)
+        added = 0.0 if extra is None else extra
+        minus, plus = (self.minus + added).sqrt(), (self.plus + added).sqrt()
+        return likelihoods.split_gaussian(residual, 0.0, minus, plus)
 
     def peak(self) -> Tensor:
         """The log likelihood (objects or 1,) if every residual were zero, a block at a time."""

@@ -54,24 +54,24 @@ def local(problem: "Problem", u: Tensor) -> Tensor:
 
 def focused(problem: "Problem", u: Tensor) -> "Problem":
     """The few points that decide between the curve at u (1, dim) and those that take a feature."""
-    found = features.residuals(problem, u.unsqueeze(-1))
-    runs = features.strongest(found, FEATURES)
+    found, runs = _scanned(problem, u)
     return _on(problem, found.order[0, _telling(problem, u, found, runs)])
 
 
 def placements(
-    problem: "Problem", u: Tensor, draw: Draw, climb: Climb
+    problem: "Problem", u: Tensor, draw: Draw, climb: Climb, however_faint: bool
 ) -> tuple["Problem", Tensor] | None:
     """`focused`, and points (count, dim) at which the curve has taken up one of its features.
 
     Those for the strongest come first. The model is never called outside its priors.
     """
-    found = features.residuals(problem, u.unsqueeze(-1))
-    runs = features.strongest(found, FEATURES)
+    found, runs = _scanned(problem, u)
+    if not (however_faint or runs[0].strength > features.by_chance(problem)):
+        return None
     places = _telling(problem, u, found, runs)
     guide = _guide(problem, found, places)
     count = int(min(SCAN_DRAWS, SCAN_BUDGET * problem.points / problem.cost + 16))
-    here, others = (_values(guide, at[:, : guide.dim]) for at in (u.unsqueeze(-1), draw(count)))
+    here, others = (guide.reported(at[:, : guide.dim])[0] for at in (u.unsqueeze(-1), draw(count)))
     sane = here.abs() <= RUNAWAY * others.abs().nanquantile(0.9, 1, True)
     here = here.where(sane, others.nanmedian(1, True).values)
     flat = _unbounded(guide, u)
@@ -95,13 +95,13 @@ def placements(
     return _on(problem, found.order[0, places]), moved
 
 
-def _values(guide: "Problem", u: Tensor) -> Tensor:
-    """Those of the free parameters (dim, count)."""
-    return guide.priors.constrain(u)[0, guide.priors.free_rows]
+def _scanned(problem: "Problem", u: Tensor) -> tuple[Residuals, list[Feature]]:
+    found = features.residuals(problem, u.unsqueeze(-1))
+    return found, features.strongest(found, FEATURES)
 
 
 def _opened(guide: "Problem", values: Tensor) -> Tensor:
-    """The inverse of `_values`, which is not finite outside a prior."""
+    """The numbers for free values (dim, count), which are not finite outside a prior."""
     return guide.priors.unconstrain(values.unsqueeze(0))[0]
 
 

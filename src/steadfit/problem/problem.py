@@ -185,10 +185,7 @@ class Problem(Target):
         total = torch.zeros_like(u[:, 0])
         for part in self.parts():
             rows, pieces = part.rows, part.components(*part.split(u))
-            peak = rows.terms(torch.zeros_like(pieces.residual), pieces.extra)
-            if rows.sign is not None:
-                peak = peak * (rows.sign == 0)
-            total += 2 * rows.total(peak - pieces.good)
+            total += 2 * rows.total(rows.highest_terms(pieces.extra) - pieces.good)
         return total
 
     def remote_mode(self, centre: Tensor, width: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -224,8 +221,12 @@ class Problem(Target):
             features.present(self, u, plainly) if features.applies(self) else super().unexplained(u)
         )
 
-    def placements(self, u: Tensor, draw: Draw, climb: Climb) -> tuple[Target, Tensor] | None:
-        return placement.placements(self, u, draw, climb) if features.applies(self) else None
+    def placements(
+        self, u: Tensor, draw: Draw, climb: Climb, however_faint: bool
+    ) -> tuple[Target, Tensor] | None:
+        if not features.applies(self):
+            return None
+        return placement.placements(self, u, draw, climb, however_faint)
 
     def local(self, u: Tensor) -> Tensor:
         return placement.local(self, u)

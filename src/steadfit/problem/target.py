@@ -110,7 +110,9 @@ class Target:
         """
         return torch.zeros(u.shape[0], dtype=torch.bool)
 
-    def placements(self, u: Tensor, draw: Draw, climb: Climb) -> "tuple[Target, Tensor] | None":
+    def placements(
+        self, u: Tensor, draw: Draw, climb: Climb, however_faint: bool
+    ) -> "tuple[Target, Tensor] | None":
         """`focused`, and points (count, dim) that explain such a feature of u (1, dim), if any."""
         return None
 
