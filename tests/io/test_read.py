@@ -247,6 +247,24 @@ def test_units_in_text_headers(read, top):
     assert (data.x_unit, data.y_label, data.y_unit) == ("s", "y", "Jy")
 
 
+@pytest.mark.parametrize(
+    "top", ["# x y e\n# s Jy mJy\n", "# x y e\n# [s] [Jy] [mJy]\n", "x y e\n# - Jy mJy\n"]
+)
+def test_units_in_a_comment_below_the_header(read, top):
+    data = read(top + "1 2 100\n")
+    assert_allclose(data.yerr, [0.1])
+    assert data.y_unit == "Jy"
+
+
+def test_a_remark_below_the_header_gives_no_units(read):
+    assert read("x y e\n# taken last night\n1 2 100\n").y_unit is None
+
+
+def test_janskys_at_the_end_of_a_name(read):
+    assert_allclose(read("x,y_Jy,e_mJy\n1,2,100\n", y="y_Jy", yerr="e_mJy").yerr, [0.1])
+    assert read("x,mag_K,e\n1,2,3\n", y="mag_K").y_unit is None
+
+
 def test_relative_remarked_and_incompatible_errors(read):
     assert_allclose(read("x,y,e (%)\n1,-20,10\n").yerr, [2])
     assert_allclose(read("x,y (Jy),e (1 sigma)\n1,20,10\n").yerr, [10])

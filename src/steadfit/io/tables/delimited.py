@@ -15,7 +15,7 @@ import numpy as np
 from steadfit.errors import InputError
 from steadfit.io.tables.cells import TEXT, shows_decimal_comma
 from steadfit.io.tables.layout import SAMPLE_LINES, Layout, find_layout, split_rows
-from steadfit.io.tables.names import matches, parse_unit, unit_in_name
+from steadfit.io.tables.names import matches, parse_unit, unbracketed, unit_in_name
 from steadfit.io.tables.source import Source
 from steadfit.io.tables.table import MAX_COLUMNS, Parsed, Table, find_column
 
@@ -147,4 +147,4 @@ def _unit(layout: Layout, at: int, from_vizier: bool) -> Any:
         return unit_in_name(layout.names[at])
     if from_vizier:  # there, square brackets mean a logarithm
         return parse_unit(layout.units[at], "cds")
-    return parse_unit(re.sub(r"^\[(.*)\]$|^\((.*)\)$", r"\1\2", layout.units[at]))
+    return parse_unit(unbracketed(layout.units[at]))

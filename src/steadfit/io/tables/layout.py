@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from steadfit.errors import InputError
 from steadfit.io.tables.cells import is_missing, is_number, tidy
-from steadfit.io.tables.names import loose, matches
+from steadfit.io.tables.names import are_units, loose, matches
 
 # In order of preference, since a comma or a space can also stand inside a cell.
 DELIMITERS = ("\t", ";", "|", ",", " ")
@@ -83,6 +83,8 @@ def find_layout(head: Sequence[str], wanted: Sequence[str], title: str) -> Layou
     units: list[str] = []
     if header is not None and _starts_with_units([cells for _, cells in below[:2]], names, wanted):
         units = [cell.strip() for cell in below.pop(0)[1]]
+    elif header is not None:
+        units = _commented_units(head[header + 1 : header + 2], delimiter, len(names))
     if below and header is not None and _is_rule(below[0][1]):
         below.pop(0)
     start = below[0][0] if below else len(head)
@@ -188,8 +190,9 @@ def _header_by_shape(head: Sequence[str], rows: dict[str, Rows], title: str) -> 
     fitting = [at for at, names in above.items() if len(names) == width and not _is_rule(names)]
     # A row of units may follow the header, but of the comments only the last can be a header.
     header = next((at for at in fitting if not is_comment(head[at])), None)
-    if header is None and first - 1 in fitting and not _has_number(above[first - 1]):
-        header = first - 1
+    last = first - 1 - bool(_commented_units(head[first - 1 : first], delimiter, width))
+    if header is None and last in fitting and not _has_number(above[last]):
+        header = last
     names = [f"col{at + 1}" for at in range(width)] if header is None else above[header]
     return delimiter, header, names
 
@@ -214,3 +217,12 @@ def _starts_with_units(rows: list[list[str]], names: list[str], wanted: Sequence
         return False
     used = [at for name in wanted for at in matches(name, names)] or range(len(names))
     return _is_rule(rows[-1]) or not all(is_missing(rows[0][at]) for at in used)
+
+
+def _commented_units(lines: Sequence[str], delimiter: str, width: int) -> list[str]:
+    """The cells of a comment that gives each column a unit, which a mere remark does not."""
+    for line in filter(is_comment, lines):
+        cells = [cell.strip() for cell in _cells(line.lstrip(" #"), delimiter)]
+        if len(cells) == width and not _has_number(cells) and are_units(cells):
+            return cells
+    return []

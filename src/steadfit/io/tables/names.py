@@ -9,6 +9,8 @@ _WITH_UNIT = re.compile(r"(?P<name>.*?\S)(?P<gap>\s*)(?:\[(?P<square>.+)\]|\((?P
 _FUNCTION = re.compile(r"(?i)(log|log10|lg|ln|exp|sqrt|sin|cos|tan|abs)$")
 _POSITION = re.compile(r"(?i)col([1-9]\d*)")
 _REMARK = re.compile(r"(?i)sig|σ|stat|sys|tot|rms|std|err|obs|up|low|plus|minus|%|^[-+±]$")
+# Only fluxes: the K of "mag_K" is a band.
+_JANSKY_SUFFIX = re.compile(r"_(?P<prefix>[munµ]?)[Jj]y$")
 LONGEST_NAME = 200
 
 
@@ -54,9 +56,26 @@ def parse_unit(text: str, style: str = "generic") -> Any:
     return units.Unit(text.strip(), format=style, parse_strict="silent")
 
 
+def _is_unknown(unit: Any) -> bool:
+    return type(unit).__name__ == "UnrecognizedUnit"
+
+
+def unbracketed(text: str) -> str:
+    return re.sub(r"^\[(.*)\]$|^\((.*)\)$", r"\1\2", text)
+
+
+def are_units(cells: Sequence[str]) -> bool:
+    """Whether most of the cells that say anything are in brackets, or are units that are known."""
+    said = [cell for cell in cells if cell.strip(" -=")]
+    known = sum(unbracketed(cell) != cell or not _is_unknown(parse_unit(cell)) for cell in said)
+    return 2 * known > len(said)
+
+
 def unit_in_name(name: str) -> Any:
     """The unit in a column's name, unless the brackets hold a remark: "error (1 sigma)"."""
     text = split_name(name)[1]
+    if not text and (suffix := _JANSKY_SUFFIX.search(name)):
+        text = f"{suffix['prefix']}Jy"
     unit = parse_unit(text)
-    is_remark = type(unit).__name__ == "UnrecognizedUnit" and _REMARK.search(text)
+    is_remark = _is_unknown(unit) and _REMARK.search(text)
     return None if is_remark or not re.search(r"[^\d\s.]", text) else unit
