@@ -85,6 +85,27 @@ def test_every_layout_gives_the_same_waterfall(name):
     assert events[["time", "frequency"]].to_numpy().tolist() == [[110.0, 111.5]]
 
 
+@pytest.mark.parametrize("name", ["t_rx", "f_sky", "int_time", "freq_width", "restfreq"])
+def test_housekeeping_is_no_axis(name):
+    values = np.full(40, 1420.0) if name == "restfreq" else np.random.default_rng(0).random(40)
+    np.savez("night.npz", data=DATA, **{name: values})
+    with open_arrays("night.npz") as arrays:
+        found = locate(arrays)
+    assert (found.x, found.time, found.waterfall.shape) == (None, None, DATA.shape)
+
+
+def test_the_dimensions_of_a_square_netcdf_file_tell_its_axes(capsys):
+    with h5py.File("night.nc", "w") as file:
+        file.update({"power": DATA[:, :40].T, "frequency": FREQUENCY[:40], "time": TIME})
+        for axis, name in enumerate(["frequency", "time"]):
+            file[name].make_scale(name)
+            file["power"].dims[axis].attach_scale(file[name])
+    assert main(["flag", "night.nc"]) == 0
+    assert "first axis, frequency from frequency, time from time" in capsys.readouterr().out
+    events = pd.read_csv("night_events.csv")
+    assert events[["time", "frequency"]].to_numpy().tolist() == [[110.0, 111.5]]
+
+
 def test_the_command_writes_the_mask_the_events_and_the_figure(tmp_path, capsys):
     np.save("night.npy", DATA.T)
     old = np.zeros((64, 40), bool)

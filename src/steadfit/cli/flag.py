@@ -191,7 +191,12 @@ def _report(result: "Flagged", located: "Located", paths: dict[str, str], as_jso
         return to_json(result, leave_out=_PER_CELL)
     layout = "with frequency as its first axis" if located.waterfall.swapped else "as it is stored"
     events = result.events
-    lines = [f"Read {printable(located.name)}, {layout}.", repr(result), f"Events: {len(events):,}"]
+    axes = "".join(f", {kind} from {source}" for kind, source in located.sources.items())
+    lines = [
+        printable(f"Read {located.name}, {layout}{axes}."),
+        repr(result),
+        f"Events: {len(events):,}",
+    ]
     if len(events):
         formats = {column: f"{{:{spec}}}".format for column, spec in _SHOWN.items()}
         lines.append(events[list(_SHOWN)].head(10).to_string(index=False, formatters=formats))

@@ -59,6 +59,8 @@ class Stored:
     swapped: bool = False
     axes: dict[str, tuple[int, np.ndarray]] = field(default_factory=dict)
     """What a header says: for "time" or "frequency", its axis in `source` and its values."""
+    dimensions: dict[int, str] = field(default_factory=dict)
+    """The names that netCDF or HDF5 gives to the axes of `source`."""
     chunks = None  # like HDF5's and Zarr's arrays, by which `flag` knows not to read it whole
 
     @property
@@ -146,7 +148,8 @@ def _hdf5(file: Path, stack: ExitStack) -> dict[str, Stored]:
 
     def visit(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset):
-            found[name] = Stored(decoded(item))
+            scales = [dim[0].name if len(dim) else dim.label for dim in item.dims]
+            found[name] = Stored(decoded(item), dimensions=dict(enumerate(scales)))
 
     stack.enter_context(h5py.File(file, "r")).visititems(visit)
     return found
@@ -202,5 +205,5 @@ _OPENERS: dict[tuple[str, ...], Callable[[Path, ExitStack], dict[str, Stored]]] 
     (".npy",): _npy,
     (".npz",): _npz,
     (".fits", ".fit", ".fts", ".fits.gz", ".fit.gz", ".fits.fz"): _fits,
-    (".h5", ".hdf5", ".hdf"): _hdf5,
+    (".h5", ".hdf5", ".hdf", ".nc"): _hdf5,
 }

@@ -9,11 +9,16 @@ import numpy as np
 from steadfit.errors import InputError, suggest
 from steadfit.io.arrays import Stored
 
+# A letter names an axis only alone or with such a word, since T_rx is no time.
+_AFTER_A_LETTER = r"($|_([kmg]?hz|m?s|sec|min|h|hours?|days?|m?jd|utc|rad|deg|obs|axis|array)$)"
 _AXIS_NAMES = {
-    "frequency": re.compile(r"freq|^(f|x|nu|chan|channels?)($|_)|^[kmg]?hz$"),
-    "time": re.compile(r"time|^(t|m?jd|utc|lsts?)($|_)"),
+    "frequency": re.compile(rf"freq|^(f|x|nu|chan|channels?){_AFTER_A_LETTER}|^[kmg]?hz$"),
+    "time": re.compile(rf"time|^t{_AFTER_A_LETTER}|^(m?jd|utc|lsts?)($|_)"),
 }
-_COMPANIONS = re.compile(r"flag|mask|weight|wgt|nsample|^y?err|_err|sigma|^noise$|^gains?$|anomal")
+_NO_AXIS = re.compile(r"integ|(^|_)(int|exp|dead|live|res($|_|ol)|d[ft])|width|step|delta")
+_COMPANIONS = re.compile(
+    r"(flag|mask|weight|wgt)s?($|[_\d])|nsample|^y?err|_err|sigma|^noise$|^gains?$|anomal"
+)
 _OPTIONS = {"frequency": "--x", "time": "--time"}
 
 
@@ -25,6 +30,8 @@ class Located:
     waterfall: Stored
     x: np.ndarray | None
     time: np.ndarray | None
+    sources: dict[str, str]
+    """For each axis that was found without being named, where."""
 
     def companion(self, array: Stored) -> Any:
         """An array that was stored beside the waterfall, turned so that channels come last."""
@@ -77,14 +84,15 @@ def locate(
             "frequency. Save one polarisation or baseline at a time."
         )
     others = {key: array for key, array in arrays.items() if array is not waterfall}
-    axes = {
-        kind: _axis(others, waterfall, kind) if given is None else given[...]
-        for kind, given in (("frequency", x), ("time", time))
-    }
+    axes, sources = {}, {}
+    for kind, given in (("frequency", x), ("time", time)):
+        if given is not None:
+            axes[kind] = given[...]
+        elif (kind, waterfall.ndim) != ("time", 1) and (found := _axis(others, waterfall, kind)):
+            sources[kind], axes[kind] = found
     swapped = waterfall.ndim == 2 and (transpose or _lies_swapped(waterfall, axes))
-    if waterfall.ndim == 1 and time is None:
-        axes["time"] = None
-    return Located(name, replace(waterfall, swapped=swapped), axes["frequency"], axes["time"])
+    turned = replace(waterfall, swapped=swapped)
+    return Located(name, turned, axes.get("frequency"), axes.get("time"), sources)
 
 
 def _leaf(key: str) -> str:
@@ -110,28 +118,36 @@ def _only_candidate(arrays: dict[str, Stored]) -> str:
     raise InputError(f"Any of {_listed(found)} could be the waterfall. Choose with --array NAME.")
 
 
-def _axis(arrays: dict[str, Stored], waterfall: Stored, kind: str) -> Any:
+def _names_axis(key: str, kind: str) -> bool:
+    return bool(_AXIS_NAMES[kind].search(_leaf(key))) and not _NO_AXIS.search(_leaf(key))
+
+
+def _axis(arrays: dict[str, Stored], waterfall: Stored, kind: str) -> tuple[str, Any] | None:
     """A vector with a name of this kind, or else the header's axis. Tables are the more exact."""
-    found = {
+    fitting = {
         key: array
         for key, array in arrays.items()
-        if array.ndim == 1 and _AXIS_NAMES[kind].search(_leaf(key))
+        if array.ndim == 1 and array.shape[0] in waterfall.shape and _names_axis(key, kind)
     }
-    fitting = {key: array for key, array in found.items() if array.shape[0] in waterfall.shape}
+    # A value that every row repeats, as in SDFITS, is a setting.
+    fitting = {key: array for key, array in fitting.items() if np.diff(array[...]).any()}
     if len(fitting) > 1:
         raise InputError(
             f"Any of {_listed(fitting)} could be the {kind}. Choose with {_OPTIONS[kind]} NAME."
         )
-    if fitting:
-        return next(iter(fitting.values()))[...]
-    return waterfall.axes[kind][1] if kind in waterfall.axes else None
+    for key, array in fitting.items():
+        return key, array[...]
+    return ("the header", waterfall.axes[kind][1]) if kind in waterfall.axes else None
 
 
 def _lies_swapped(waterfall: Stored, axes: dict[str, Any]) -> bool:
     for kind, place in (("frequency", 0), ("time", 1)):
         if kind in waterfall.axes:
             return waterfall.axes[kind][0] == waterfall.kept[place]
+        named_so = [axis for axis, key in waterfall.dimensions.items() if _names_axis(key, kind)]
+        if len(shown := set(named_so) & set(waterfall.kept)) == 1:
+            return shown == {waterfall.kept[place]}
     for kind, place in (("frequency", 0), ("time", 1)):
-        if axes[kind] is not None and waterfall.shape[0] != waterfall.shape[1]:
+        if kind in axes and waterfall.shape[0] != waterfall.shape[1]:
             return len(axes[kind]) == waterfall.shape[place]
     return False
