@@ -37,3 +37,10 @@ def clean_waterfall(seed, times=100, channels=256):
     mean = bandpass * (1 + 0.05 * np.sin(rng.uniform(1, 6) * t + rng.uniform(0, 6)))
     sigma = 10 ** rng.uniform(-3, -2) * (mean if seed % 3 else bandpass.mean() + 0 * mean)
     return mean + sigma * rng.normal(size=mean.shape), sigma
+
+
+def drift_scan(seed, width, noise, times=300, channels=128):
+    """A steep sky with a flatter transit, through a beam that narrows with frequency."""
+    x, t = np.linspace(1, 2, channels), np.linspace(0, 1, times)[:, None]
+    mean = x**-2.55 * (1 + 2 * x**0.3 * np.exp(-0.5 * ((t - 0.45) * x**0.5 / width) ** 2))
+    return mean * (1 + noise * np.random.default_rng(seed).normal(size=mean.shape)), noise * mean

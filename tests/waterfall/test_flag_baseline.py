@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from scipy.ndimage import convolve1d
-from waterfall.flag_cases import clean_waterfall
+from waterfall.flag_cases import clean_waterfall, drift_scan
 
 import steadfit as sf
 
@@ -114,6 +114,59 @@ def test_a_filter_banks_scallops_are_not_lines():
     data[:, 200] += 20 * sigma[:, 200]
     coarse = np.r_[0.5, 0.8, np.ones(6), 1.3, np.ones(5), 0.8, 0.5]
     assert np.flatnonzero(flags_of(data * np.tile(coarse, 32)).any(0)).tolist() == [200]
+
+
+@pytest.mark.parametrize(("first", "height"), [(3, 20), (3, 1000), (8, 1000)])
+def test_a_comb_of_harmonics_is_not_a_filter_bank(first, height):
+    data, sigma = clean_waterfall(1, 60, 512)
+    data[:, first::16] += height * sigma[:, first::16]
+    assert np.flatnonzero(flags_of(data).all(0)).tolist() == list(range(first, 512, 16))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_carriers_that_crowd_a_band(seed):
+    rng, (data, sigma) = np.random.default_rng(seed), clean_waterfall(4 * seed, 60, 512)
+    carriers = rng.choice(np.arange(200, 320), 36, replace=False)
+    data[:, carriers] += sigma[:, carriers] * 10 ** rng.uniform(1.5, 3, 36)
+    found = flags_of(data).all(0)
+    assert found[carriers].mean() > 0.9
+    assert not found[:190].any() and not found[330:].any()
+
+
+def test_a_bandpass_that_is_rough_in_one_half_has_no_lines():
+    rng = np.random.default_rng(0)
+    bandpass = 30 * (1 + 0.05 * rng.normal(size=1024) * (np.arange(1024) > 500))
+    assert flags_of(bandpass * (1 + 1e-3 * rng.normal(size=(40, 1024)))).all(0).sum() <= 3
+
+
+@pytest.mark.parametrize("rows", [1, 60])
+def test_the_ends_of_separate_bands_are_not_lines(rows):
+    x = np.concatenate([start + np.arange(40.0) for start in (300, 100, 900, 500)])
+    data = 1e8 * x**-2.5 * (1 + 1e-4 * np.random.default_rng(0).normal(size=(rows, 160)))
+    data[:, 60] *= 1.05
+    assert sf.flag(None, x, data).flags.any(0).nonzero().flatten().tolist() == [60]
+
+
+@pytest.mark.parametrize("jitter", [0.5, 3.0])
+def test_a_gain_that_jitters_is_not_interference(jitter):
+    rng = np.random.default_rng(0)
+    data = 100 * (1 + 0.01 * (rng.normal(size=(200, 256)) + jitter * rng.normal(size=(200, 1))))
+    data[50] += 30
+    data[120, 40:90] += 4
+    flags = flags_of(data)
+    assert flags[50].all() and flags[120, 40:90].mean() > 0.9
+    assert np.delete(flags, [50, 120], 0).mean() < 0.01
+
+
+@pytest.mark.parametrize(("times", "width"), [(60, 0.3), (300, 0.1), (1500, 0.1)])
+@pytest.mark.parametrize("noise", [1e-2, 1e-4])
+def test_a_transit_is_not_a_burst(times, width, noise):
+    data, sigma = drift_scan(1, width, noise, times)
+    inserted = np.zeros(data.shape, bool)
+    inserted[times // 2 : times // 2 + 5, 30:50] = True
+    flags = flags_of(data + 8 * sigma * inserted)
+    assert flags[inserted].all()
+    assert flags[~inserted].mean() < 0.01
 
 
 def test_a_single_spectrum():

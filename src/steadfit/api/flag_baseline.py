@@ -13,7 +13,7 @@ from steadfit.results.flagged import Flagged
 from steadfit.results.posterior import summarise
 from steadfit.waterfall import chain
 from steadfit.waterfall.estimation import fit_baseline
-from steadfit.waterfall.lines import FEWEST_CHANNELS
+from steadfit.waterfall.lines import FEWEST_CHANNELS, bands
 from steadfit.waterfall.spectra import Spectra
 
 FEWEST_CELLS = 30
@@ -33,7 +33,7 @@ def flag_without_model(request: Request) -> Flagged:
         )
     hard = request.form == "threshold"
     fit = fit_baseline(
-        cells, request.time, request.correlated, hard, request.anomaly_range, fraction
+        cells, request.x, request.time, request.correlated, hard, request.anomaly_range, fraction
     )
     state, samples = fit.baseline, {}
     if cells.arrays.yerr is None:
@@ -81,7 +81,7 @@ def _by_spectrum(request: Request) -> Flagged:
             f"With no model and fewer than {FEWEST_ROWS} times, cells are compared by channel. "
             f"That needs {FEWEST_CHANNELS} channels or more, and no chain along time."
         )
-    spectra = Spectra()
+    spectra = Spectra(bands(request.x))
     fields = request.described(spectra.probability, spectra.background, spectra.roughness)
     count = request.cells.reduce(spectra.expected_lines)
     rate = (count + 0.5) / (request.cells.used + 1) * _relative(count, request.draws)

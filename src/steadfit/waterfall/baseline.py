@@ -14,6 +14,7 @@ from steadfit import likelihoods
 from steadfit.waterfall import chain, skewness
 from steadfit.waterfall.blocks import Block, Index
 from steadfit.waterfall.excess import histograms
+from steadfit.waterfall.jitter import row_offsets
 from steadfit.waterfall.smoothing import MOST_DOF, TimeBasis
 
 UNIFORM_DENSITY = (1e-12, 1 / 6)
@@ -65,12 +66,15 @@ class Baseline:
     """One state of the fit. Its methods are what is mapped over the blocks."""
 
     basis: TimeBasis
+    bands: list[int]
     correlated: str | None
     hard: bool
     anomaly_range: float
     terms: Tensor
-    """(channels, 1 + degree): the bandpass, then the drifts' coefficients."""
+    """(channels, terms): the bandpass, then the drifts' coefficients."""
     gain: Tensor
+    jitter: float
+    """In σ, how far whole rows jump about at random."""
     noise: Tensor
     """(channels,). It is 1 where the errors are given."""
     noise_change: Tensor
@@ -94,7 +98,12 @@ class Baseline:
         return torch.cat([gain.unsqueeze(1), self.basis.drifts(rows)], 1)
 
     def fitted(self, block: Block) -> Tensor:
-        return self.design(block.rows) @ self.terms[block.channels].T
+        smooth = self.design(block.rows) @ self.terms[block.channels].T
+        if not self.jitter:
+            return smooth
+        sigma, usual = self.sigma(block), self.line < 0.5
+        z = block.shown((block.data - smooth) / sigma)[:, usual]
+        return smooth + sigma * row_offsets(z, self.jitter)
 
     def sigma(self, block: Block) -> Tensor:
         if block.yerr is not None:

@@ -12,7 +12,8 @@ from steadfit.waterfall import chain
 from steadfit.waterfall.baseline import Baseline, Sums
 from steadfit.waterfall.cells import Cells
 from steadfit.waterfall.excess import excess_variance, histograms
-from steadfit.waterfall.lines import MAD_TO_SIGMA, find_lines, running_median
+from steadfit.waterfall.jitter import measured_jitter
+from steadfit.waterfall.lines import MAD_TO_SIGMA, bands, find_lines, running_median
 from steadfit.waterfall.rates import transition_matrix, with_rates
 from steadfit.waterfall.skewness import skewness, with_counts
 from steadfit.waterfall.smoothing import NEIGHBOURS, TimeBasis, pooled_noise, spline_step
@@ -59,6 +60,7 @@ class Fitted(NamedTuple):
 
 def fit_baseline(
     cells: Cells,
+    x: Tensor,
     time: Tensor,
     correlated: str | None,
     hard: bool,
@@ -66,15 +68,16 @@ def fit_baseline(
     fraction: Tensor | None,
 ) -> Fitted:
     """Alternate between flags and baseline. A `fraction` fixes the rate of lone anomalies."""
-    basis = TimeBasis.of(time, cells.used)
-    start = first_guess(cells, basis)
+    start = first_guess(cells, TimeBasis.of(time, cells.used))
     state = Baseline(
-        basis=basis,
+        basis=start.basis,
+        bands=bands(x),
         correlated=correlated,
         hard=hard,
         anomaly_range=anomaly_range,
-        terms=torch.nn.functional.pad(start.level.unsqueeze(1), (0, basis.degree)),
+        terms=start.terms,
         gain=start.gain,
+        jitter=0.0,
         noise=start.noise,
         noise_change=torch.zeros_like(start.gain),
         dof=start.dof,
@@ -84,8 +87,10 @@ def fit_baseline(
         matrix=transition_matrix(cells, torch.full((len(chain.LENGTHS),), OPEN_SHARE)),
         excess=torch.ones(len(chain.RUNS)),
         step=start.step,
-        skew=with_counts(None, start.step, start.noise, start.level),
+        skew=with_counts(None, start.step, start.noise, start.terms[:, 0]),
     )
+    if correlated == "frequency":
+        state = replace(state, jitter=measured_jitter(state.residuals(start.sample)))
     z = state.residuals(start.sample).nan_to_num()
     state = replace(
         state,
@@ -129,6 +134,8 @@ def _with_levels(state: Baseline, sums: Sums) -> tuple[Baseline, Tensor]:
     """The shared gain first, then what is left for each channel, and how many terms that took."""
     slope = GAIN_SLOPE * state.gain.diff().square().mean().sqrt()
     step = spline_step(sums.shared_normal[0], sums.shared_pull[0], state.gain, slope)
+    if state.basis.shapes is not None:  # they hold the gain's change, and would trade with it
+        step = torch.zeros_like(step)
     rows = state.basis.some(SOME_ROWS)
     design, change = state.design(rows), state.basis.curve(step, rows)
     identity = torch.eye(design.shape[1])
@@ -156,7 +163,10 @@ def _with_noise(state: Baseline, sums: Sums, start: Start, dof: Tensor) -> Basel
     change = state.noise_change + step.clamp(-NOISE_STEP, NOISE_STEP)
     level = state.terms[:, 0] * state.gain.mean()
     skew = with_counts(skewness(sums.moments, noise, level), start.step, noise, level)
-    return replace(state, noise=noise, dof=dof, noise_change=change - change.mean(), skew=skew)
+    # The jitter is in units of the noise, which at first included it.
+    jitter = state.jitter and state.jitter * float((state.noise / noise).nanmedian())
+    change = change - change.mean()
+    return replace(state, noise=noise, dof=dof, noise_change=change, skew=skew, jitter=jitter)
 
 
 def _usual(state: Baseline, sums: Sums) -> Tensor:
@@ -186,7 +196,7 @@ def _lines(
     level = state.terms[:, 0].where((cells.counts > 0) & ~stuck, math.nan)
     error = state.noise * state.leverage.sqrt() if error is None else error
     # Where the level is near zero, nothing holds the gain near one.
-    lines = find_lines(level, error / state.gain.abs().mean().clamp(max=1))
+    lines = find_lines(level, error / state.gain.abs().mean().clamp(max=1), state.bands)
     return lines.probability.maximum(stuck.double()), lines.background
 
 

@@ -7,6 +7,7 @@ Only a line lies beyond all three.
 """
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,12 @@ EDGE_CAUTION = 3.0
 """At the ends of the band, where only one side makes a guess, a line must be so much higher."""
 ROUGHNESS_REACH = 24
 """The channels on each side from which the usual scatter is read, to about a sixth."""
+QUIET_SHARE, QUIET_TO_CAP = 0.15, 16.0
+"""Where carriers crowd, only the quietest channels show that scatter. Times that quantile, this is
+three times what Gaussian noise would give."""
+PEELINGS = 8
+BAND_GAP = 8.0
+"""A step in frequency of so many usual ones separates two bands."""
 ROUNDING = 1e-9
 """Relative. It keeps the rounding errors of a noiseless spectrum from looking like lines."""
 WIDEST_PLATEAU = 14
@@ -33,6 +40,10 @@ CLEAR_GAIN = 0.7
 """A multiple of a comb's true period fits as well, so a period must cut the jaggedness to this."""
 LINE_SHARE = 0.02
 """The largest bends of a spectrum, which are lines and say nothing of a comb."""
+SPIKED = 2.0
+"""A filter bank's shape dips. One that rises so many times further is a comb of lines."""
+DC_SPIKE = 2.0
+"""Times the bandpass. A higher one is flagged like any line."""
 
 
 class Lines(NamedTuple):
@@ -76,27 +87,69 @@ def jumps(place: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     return size, (size.abs() / usual).nan_to_num(0.0, 0.0) * (len(steps) >= FEWEST_CHANNELS)
 
 
-def find_lines(spectrum: Tensor, error: Tensor) -> Lines:
-    """The lines in a `spectrum` whose channels have standard errors `error`; NaN is missing."""
+def bands(x: Tensor) -> list[int]:
+    """The sizes of the runs of channels that are neighbours in frequency `x`."""
+    steps, sizes = x.diff().abs(), [0]
+    gaps = (steps > BAND_GAP * running_median(steps, FEWEST_CHANNELS)) if len(steps) else steps
+    for start, stop in pairwise([0, *(gaps.nonzero()[:, 0] + 1).tolist(), len(x)]):
+        if min(sizes[-1], stop - start) >= FEWEST_CHANNELS:
+            sizes.append(0)
+        sizes[-1] += stop - start
+    return sizes
+
+
+def find_lines(spectrum: Tensor, error: Tensor, sizes: list[int]) -> Lines:
+    """The lines in a `spectrum` whose channels have standard errors `error`; NaN is missing.
+
+    Each of the `bands`, which have these `sizes`, is searched alone.
+    """
+    comb = _comb(spectrum)
+    found = map(_in_band, (spectrum / comb).split(sizes), (error / comb).split(sizes))
+    significance, background, roughness = map(torch.cat, zip(*found, strict=True))
+    return Lines(significance, comb * background, comb * roughness)
+
+
+def _in_band(spectrum: Tensor, error: Tensor) -> Lines:
     present = spectrum.isfinite().nonzero().squeeze(1)
     found = Lines(torch.zeros_like(spectrum), spectrum.clone(), error.clone())
     if len(present) < FEWEST_CHANNELS:
         return found
-    comb = _comb(spectrum)[present]
-    values, error = spectrum[present] / comb, running_median(error[present] / comb, 8)
+    values, error = spectrum[present], running_median(error[present], 8)
     place = present.to(spectrum.dtype)
-    reaches = [reach for reach in REACHES if FEWEST_CHANNELS * reach <= len(present)]
-    tests = [_stand_out(place, values, error, reach) for reach in reaches]
-    significance = torch.stack([test.significance for test in tests]).amax(0)
+    significance, roughness = _peeled(place, values, error)
     significance = significance.maximum(_plateaus(place, values))
-    roughness = tests[0].roughness
     # A clean channel between two lines looks like a dip, until the lines are taken out.
     height = (values - _background(place, values, significance)).abs() / roughness
     significance = significance.minimum(1.5 * height.nan_to_num())
     found.significance[present] = significance
-    found.background[present] = comb * _background(place, values, significance)
-    found.roughness[present] = comb * roughness
+    found.background[present] = _background(place, values, significance)
+    found.roughness[present] = roughness
     return found
+
+
+def _peeled(place: Tensor, values: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's significance and roughness. Lines hide their weaker neighbours, so the search
+    is repeated without those that it has found."""
+    significance, roughness = torch.zeros_like(values), error.clone()
+    left = torch.arange(len(values), device=values.device)
+    for _ in range(PEELINGS):
+        reaches = [reach for reach in REACHES if FEWEST_CHANNELS * reach <= len(left)]
+        tests = [_stand_out(place[left], values[left], error[left], reach) for reach in reaches]
+        significance[left] = torch.stack([test.significance for test in tests]).amax(0)
+        roughness[left] = tests[0].roughness
+        raised = (tests[0].significance > LINE_SIGMAS) & (values[left] > tests[0].background)
+        if not raised.any() or len(left := left[~raised]) < FEWEST_CHANNELS:
+            break
+    # A line's own was measured among the others.
+    return significance, roughness.minimum(_carried_over(roughness, left))
+
+
+def _carried_over(values: Tensor, known: Tensor) -> Tensor:
+    """At each place, the value at the next of the `known` places."""
+    if not len(known):
+        return values
+    places = torch.arange(len(values), device=values.device)
+    return values[known[torch.searchsorted(known, places).clamp(max=len(known) - 1)]]
 
 
 def _stand_out(place: Tensor, values: Tensor, error: Tensor, reach: int) -> Lines:
@@ -110,17 +163,23 @@ def _stand_out(place: Tensor, values: Tensor, error: Tensor, reach: int) -> Line
 
     near, far = half + 1, half + 1 + reach
     left, right, between = through(-near, -far), through(near, far), through(-near, near)
-    roughness = MAD_TO_SIGMA * running_median(
-        (values - between).abs(), max(ROUGHNESS_REACH, 4 * reach)
-    )
-    roughness = roughness.fmax(error).fmax(ROUNDING * values.abs())
+    misses = _windows((values - between).abs(), max(ROUGHNESS_REACH, 4 * reach))
+    least = error.fmax(ROUNDING * values.abs())
+    roughness = (MAD_TO_SIGMA * misses.nanmedian(-1).values).fmax(least)
     above = values - left.fmax(right).fmax(between)
     below = left.minimum(right).minimum(between) - values
     # At the ends only one side speaks, so judge it by how it does a little further in. A dip
     # there is the band's roll-off.
     inner = _shifted(values - right, near).where(left.isnan(), _shifted(values - left, -near))
-    scale = roughness.where((left + right).isfinite(), EDGE_CAUTION * roughness.fmax(inner.abs()))
-    return Lines((above.fmax(below) / scale).nan_to_num(0.0).clamp(0, 1e3), between, roughness)
+    inside = (left + right).isfinite()
+    scale = roughness.where(inside, EDGE_CAUTION * roughness.fmax(inner.abs()))
+    significance = above.fmax(below) / scale
+    if reach == 1:
+        rank = int(QUIET_SHARE * misses.shape[1]) + 1
+        quiet = misses.nan_to_num(math.inf).kthvalue(rank).values
+        among_carriers = above / (QUIET_TO_CAP * quiet.fmax(least / 4))
+        significance = significance.fmax(among_carriers.where(inside, math.nan))
+    return Lines(significance.nan_to_num(0.0).clamp(0, 1e3), between, roughness)
 
 
 def _plateaus(place: Tensor, values: Tensor) -> Tensor:
@@ -164,9 +223,19 @@ def _comb(spectrum: Tensor) -> Tensor:
         steps = torch.nn.functional.pad(logs, (0, -count % period), value=math.nan).view(-1, period)
         shape = (steps - steps.nanmedian(1, keepdim=True).values).nanmedian(0).values
         trial = shape.nan_to_num().repeat(len(steps))[:count]
-        if (jaggedness := _jaggedness(logs - trial)) < CLEAR_GAIN * least:
+        if (jaggedness := _jaggedness(logs - trial)) < CLEAR_GAIN * least and not _spiked(shape):
             comb, least = trial.exp(), jaggedness
     return comb
+
+
+def _spiked(shape: Tensor) -> bool:
+    """Whether it is a spike, other than the DC offset that a filter bank leaks at its middle."""
+    # The slope of the bandpass is in the shape too.
+    level = shape - shape.diff().nanmedian() * torch.arange(len(shape), device=shape.device)
+    level = (level - running_median(level, 3)).nan_to_num()
+    if 2 * level.argmax() == len(shape) and level.max() < math.log(DC_SPIKE):
+        return False
+    return bool(level.max() > -SPIKED * level.min())
 
 
 def _jaggedness(values: Tensor) -> Tensor:

@@ -42,6 +42,8 @@ class TimeBasis:
     """Each row's place in the observation, from 0 to 1."""
     intervals: int
     degree: int
+    shapes: Tensor | None = None
+    """(polynomials, shapes): finer drifts than those, which the data have been seen to follow."""
 
     @classmethod
     def of(cls, time: Tensor, cells: int) -> "TimeBasis":
@@ -78,11 +80,17 @@ class TimeBasis:
         right.index_add_(-1, numbers.flatten(), (pull.unsqueeze(-1) * values).flatten(-2))
         return normal.unflatten(-1, (size, size)), right
 
-    def drifts(self, rows: Index) -> Tensor:
-        """Legendre polynomials from degree one, (rows, degree)."""
+    def polynomials(self, rows: Index, degree: int) -> Tensor:
+        """Legendre's from degree one, (rows, degree)."""
         place = 2 * self.place[rows].unsqueeze(1) - 1
-        degrees = torch.arange(1, self.degree + 1, device=place.device, dtype=place.dtype)
+        degrees = torch.arange(1, degree + 1, device=place.device, dtype=place.dtype)
         return torch.special.legendre_polynomial_p(place, degrees)
+
+    def drifts(self, rows: Index) -> Tensor:
+        """The `shapes`, if there are any, or else the polynomials; (rows, drifts)."""
+        if self.shapes is None:
+            return self.polynomials(rows, self.degree)
+        return self.polynomials(rows, len(self.shapes)) @ self.shapes
 
 
 def spline_step(normal: Tensor, pull: Tensor, current: Tensor, slope: Tensor | float) -> Tensor:

@@ -1,5 +1,7 @@
 """Flagging with no model and next to no history: each row is searched for lines on its own."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,9 @@ from steadfit.waterfall.skewness import count_step
 class Spectra:
     """What is mapped over the blocks. So few rows are nearly always one block, searched once."""
 
-    latest: tuple[Block, Lines] | None = None
+    def __init__(self, bands: list[int]) -> None:
+        self.bands = bands
+        self.latest: tuple[Block, Lines] | None = None
 
     def _lines(self, block: Block) -> Lines:
         latest = self.latest
@@ -19,7 +23,7 @@ class Spectra:
             data = block.shown(block.data)
             # Sparse counts are mostly equal, and would show no noise at all.
             errors = count_step(data) if block.yerr is None else block.yerr
-            rows = map(find_lines, data, errors.expand_as(data))
+            rows = map(partial(find_lines, sizes=self.bands), data, errors.expand_as(data))
             self.latest = latest = block, Lines(*map(torch.stack, zip(*rows, strict=True)))
         return latest[1]
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from steadfit.waterfall.blocks import Block
 from steadfit.waterfall.cells import Cells
 from steadfit.waterfall.lines import MAD_TO_SIGMA, jumps, running_median
 from steadfit.waterfall.skewness import count_step
+from steadfit.waterfall.sky import changing_sky
 from steadfit.waterfall.smoothing import (
     NEIGHBOURS,
     TimeBasis,
@@ -43,8 +45,9 @@ class Start(NamedTuple):
     """`gain` is a spline's coefficients. The rest have a value for each channel."""
 
     sample: Block
+    basis: TimeBasis
     gain: Tensor
-    level: Tensor
+    terms: Tensor
     noise: Tensor
     dof: Tensor
     floor: Tensor
@@ -63,18 +66,23 @@ def first_guess(cells: Cells, basis: TimeBasis) -> Start:
     floor, stuck = _resolution(block, spread, step)
     gain = _gain(basis, block, (data / level).where((level.abs() > 2 * spread) & ~stuck, math.nan))
     level, spread = _centre_and_spread(data / basis.curve(gain, block.rows).unsqueeze(1))
+    drifts = level.new_zeros(len(level), basis.degree)
+    residuals = data - level * basis.curve(gain, block.rows).unsqueeze(1)
+    if (sky := changing_sky(basis, block, residuals)) is not None:
+        basis, gain = replace(basis, shapes=sky.shapes), torch.ones_like(gain)
+        level, spread = sky.terms[:, 0], _centre_and_spread(sky.residuals)[1]
+        drifts = sky.terms[:, 1:]
     level = level.where(count > 0, level.nanmedian())
+    begun = partial(Start, block, basis, gain, torch.cat([level.unsqueeze(1), drifts], 1))
     if block.yerr is not None:
         noise = block.shown(block.yerr).nanmedian().expand_as(level)
-        return Start(
-            block, gain, level, noise, torch.full_like(level, KNOWN_DOF), floor, stuck, step
-        )
+        return begun(noise, torch.full_like(level, KNOWN_DOF), floor, stuck, step)
     variance = spread.clamp(min=floor).square().where(~stuck, math.nan) * count / (count - 1)
     noise, dof = pooled_noise(variance, MAD_EFFICIENCY * (count - 1), level)
     # Too low a noise grows in a pass or two. Too high a one hides what inflated it, and stays.
     noise = noise.fmin(1.1 * running_median(noise, NEIGHBOURS // 2))
     unseen = (count == 0) & (cells.counts > 0)
-    return Start(block, gain, level, noise.where(~unseen, cells.range), dof, floor, stuck, step)
+    return begun(noise.where(~unseen, cells.range), dof, floor, stuck, step)
 
 
 def _centre_and_spread(data: Tensor) -> tuple[Tensor, Tensor]:
