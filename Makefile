@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 # A student's environment is the smaller one, without the grading and testing tools.
@@ -20,7 +20,7 @@ setup: $(READY)
 
 $(STUDENT_READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) torch==2.13.0 --editable ".[course]"
+	$(INSTALL) --editable ".[course]"
 	touch $@
 
 $(READY): $(STUDENT_READY)

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 import statsmodels.api as sm
 import torch
+from arviz_stats.base import array_stats
 from measuring import report, timed
 from scipy import linalg, optimize, special, stats
 from torch.distributions import Normal
@@ -281,7 +282,10 @@ def reweight():
     def psis(draws, fast, full, blocks=1):
         pieces = zip(*(np.split(chain, blocks) for chain in draws.values()), strict=True)
         parts = (dict(zip(draws, piece, strict=True)) for piece in pieces)
-        log_weights, k = arviz.psislw(np.concatenate([full(part) - fast(part) for part in parts]))
+        # It takes the log likelihoods that are to be divided out.
+        log_weights, k = array_stats.psislw(
+            np.concatenate([fast(part) - full(part) for part in parts])
+        )
         return np.exp(-special.logsumexp(2 * log_weights)), k
 
     def sampled(start, full, steps):
@@ -326,7 +330,9 @@ def exports():
         z = (y - intercept[:, None] - slope[:, None] * x) / yerr
         terms = -0.5 * z * z - np.log(yerr * (2 * np.pi) ** 0.5)
         draws = {"intercept": intercept[None], "slope": slope[None]}
-        return arviz.from_dict(draws, log_likelihood={"y": terms[None]}, observed_data={"y": y})
+        return arviz.from_dict(
+            {"posterior": draws, "log_likelihood": {"y": terms[None]}, "observed_data": {"y": y}}
+        )
 
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = Path(folder, "post.fit"), Path(folder, "post.npz")

@@ -41,7 +41,6 @@ def clean_slate(tmp_path, monkeypatch):
     plt.close("all")
 
 
-@pytest.mark.filterwarnings(r"ignore:\s*ArviZ is undergoing")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )

@@ -95,7 +95,7 @@ class _Pointwise(TorchDistribution):
             setattr(self, name, value)
         super().__init__(self.loc.shape, validate_args=validate_args)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Self:  # type: ignore[override]
         expanded = copy.copy(self)
         for name, value in vars(self).items():
             if isinstance(value, Tensor):

@@ -13,8 +13,6 @@ from torch.distributions import Normal
 import steadfit as sf
 from steadfit.io import exports, latex
 
-pytestmark = pytest.mark.filterwarnings(r"ignore:\s*ArviZ is undergoing")
-
 
 def test_loo_agrees_with_exact_leave_one_out():
     arviz = pytest.importorskip("arviz")

@@ -68,9 +68,10 @@ def in_memory(chunks, rows):
 
 
 def test_a_cluster_gives_the_single_process_result_and_keeps_the_data(client):
-    toy, data, gain, anomalies = in_memory(8, 1500)
+    # The scheduler shares this process, and takes some 12 MB whatever the size of the data.
+    toy, data, gain, anomalies = in_memory(8, 6000)
     expected = flag_toy(toy, waterfall=data, gain=gain)
-    lazy_data, lazy_gain = on_workers(8, 1500)
+    lazy_data, lazy_gain = on_workers(8, 6000)
     tracemalloc.start()
     post = flag_toy(toy, waterfall=lazy_data, gain=lazy_gain)
     events, peak = post.events, tracemalloc.get_traced_memory()[1]

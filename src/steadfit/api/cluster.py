@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +17,8 @@ from steadfit.problem.objects import pick_distribution
 from steadfit.results.base import Result
 from steadfit.runtime import resolve_seed
 
-Fitted = TypeVar("Fitted", bound=Result)
 
-
-def on_cluster(
+def on_cluster[Fitted: Result](
     call: Callable[..., Fitted], model: Any, data: ChunkedCatalogue, **options: Any
 ) -> Fitted:
     """`call(model, data, **options)`, by whichever Dask scheduler the user has set up.
@@ -71,7 +69,7 @@ def _cut(argument: str, values: Any, chunk: slice, objects: int) -> Any:
     return {name: cut(name, value) for name, value in values.items()}
 
 
-def _fit_chunk(call: Callable[[Data], Fitted], **arguments: Any) -> Fitted | None:
+def _fit_chunk[Fitted: Result](call: Callable[[Data], Fitted], **arguments: Any) -> Fitted | None:
     """The result without its data, which would otherwise all travel to the client."""
     try:
         data = Data(**arguments)

@@ -1,4 +1,4 @@
-"""A posterior for ArviZ, 0.23 or 1.x."""
+"""A posterior for ArviZ."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ FEWEST_DRAWS = 200
 
 
 def to_arviz(result: "Posterior") -> Any:
-    """An `InferenceData` (ArviZ 0.23) or a `DataTree` (1.x), with the draws as one chain."""
+    """An xarray `DataTree`, with the draws as one chain."""
     try:
         import arviz
     except ImportError as error:
@@ -43,6 +43,4 @@ def to_arviz(result: "Posterior") -> Any:
     groups["posterior"] = {
         name: draws.cpu()[chosen].unsqueeze(0).numpy() for name, draws in result.samples.items()
     }
-    if arviz.__version__.startswith("0."):
-        return arviz.from_dict(**groups, **options)
     return arviz.from_dict(groups, **options)

@@ -121,7 +121,7 @@ class BaseTwo(TorchFunctionMode):
         if isinstance(base, int | float) and 0 < base < math.inf and base != 1:
             return (exponent * math.log2(base)).exp2_()
         # A base that is x alone is small beside the result, so its logarithm costs little.
-        if self.powers and _is_shared(base, exponent):
+        if self.powers and isinstance(base, Tensor) and _is_shared(base, exponent):
             logarithm = base.log2()
             if (logarithm.sum() + exponent.sum()).isfinite():
                 return (exponent * logarithm).exp2_()

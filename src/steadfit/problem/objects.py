@@ -2,31 +2,28 @@
 
 import copy
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 from torch.distributions.transforms import _InverseTransform
 
-Tree = TypeVar("Tree")
 
-
-def pick(value: Tree, objects: Tensor, axis: int = 0) -> Tree:
+def pick[Tree](value: Tree, objects: Tensor, axis: int = 0) -> Tree:
     """The given objects of a tensor. An axis of length one is shared by all, and stays."""
     if isinstance(value, Tensor) and value.ndim > axis and value.shape[axis] > 1:
         return value.index_select(axis, objects)  # type: ignore[return-value]
     return value
 
 
-def picked(holder: Tree, objects: Tensor, axis: int = 0) -> Tree:
+def picked[Tree](holder: Tree, objects: Tensor, axis: int = 0) -> Tree:
     """A copy of `holder` with `pick` applied to each of its attributes."""
     duplicate = copy.copy(holder)
     vars(duplicate).update({key: pick(value, objects, axis) for key, value in vars(holder).items()})
     return duplicate
 
 
-def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
+def map_tensors[Tree](tree: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
     """A copy of a distribution with `change` applied to every floating tensor inside it."""
     if isinstance(tree, Tensor):
         return change(tree) if tree.is_floating_point() else tree  # type: ignore[return-value]

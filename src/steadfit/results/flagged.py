@@ -112,7 +112,7 @@ class Flagged(Posterior):
             raise InputError("Flags found with no model have no evidence to compare.")
         data: Any = self.waterfall
         # Sums over time tell two waterfalls apart without holding either.
-        sums = data.nansum(0) if isinstance(data, Tensor) else np.nansum(data, 0).compute()
+        sums = data.nansum(0) if isinstance(data, Tensor) else np.asarray(np.nansum(data, 0))
         return {"y": torch.as_tensor(sums), "valid": torch.tensor(self.cells_used)}
 
     def _title(self) -> str:

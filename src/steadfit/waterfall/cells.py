@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from functools import reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,8 +22,6 @@ from steadfit.data.chunked import is_dask
 from steadfit.errors import InputError
 from steadfit.problem.target import CACHE_ELEMENTS, GPU_ELEMENTS
 from steadfit.waterfall.blocks import Arrays, Block
-
-Summary = TypeVar("Summary")
 
 RESIDENT_CELLS = 2**23
 """Up to this size a waterfall is converted once. A larger one is read again in every pass."""
@@ -111,7 +109,7 @@ class Cells:
     def blocks(self) -> Iterable[Block]:
         return self.resident or self.arrays.blocks(self.block_cells, self.by_channel, self.device)
 
-    def reduce(
+    def reduce[Summary](
         self,
         summarise: Callable[[Block], Summary],
         combine: Callable[[Summary, Summary], Summary] = added,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from steadfit.data.chunked import is_dask
 from steadfit.waterfall.blocks import Arrays, Block
-from steadfit.waterfall.cells import Cells, Summary, added
+from steadfit.waterfall.cells import Cells, added
 
 FAN_IN = 8
 
@@ -60,7 +60,7 @@ class ClusterCells(Cells):
             if stop > first
         ]
 
-    def reduce(
+    def reduce[Summary](
         self,
         summarise: Callable[[Block], Summary],
         combine: Callable[[Summary, Summary], Summary] = added,
