@@ -117,3 +117,12 @@ def test_a_likelihood_whose_size_cannot_be_seen_gets_few_draws(library, largest)
 
     sf.reweight({"a": torch.linspace(-1, 1, 20_000)}, lambda draws: 0 * draws["a"], full)
     assert max(batches) == largest
+
+
+def test_draws_move_to_a_wider_posterior_before_their_weights_collapse():
+    fast, full = (lambda s: -(s["a"] ** 2) / 2), (lambda s: -((s["a"] / 1.7) ** 2) / 2)
+    draws = {"a": stats.norm.ppf((np.arange(4000) + 0.5) / 4000)}
+    result = sf.reweight(draws, fast, full, priors={"a": Normal(0.0, 1e3)}, seed=0)
+    assert 0.5 < result.diagnostics["one_step_pareto_k"] < 0.7
+    assert abs(result.std()["a"] / 1.7 - 1) < SIGMAS / (2 * result.ess).sqrt()
+    assert abs(result.log_evidence_ratio - np.log(1.7)) < SIGMAS * result.log_evidence_ratio_error

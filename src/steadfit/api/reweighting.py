@@ -26,6 +26,8 @@ AMPLE = 1000
 """...unless that is still this many."""
 EVEN_SHARE = 0.95
 """Weights so nearly equal can have any Pareto k, and do no harm."""
+FINITE_VARIANCE = 0.5
+"""Past this Pareto k the ESS and the errors are too hopeful, so draws that can be moved are."""
 FEWEST_PARTICLES, MOST_PARTICLES = 1024, 4096
 """Enough to fit a proposal to; more would only cost calls of the likelihood."""
 FEWEST_EFFECTIVE = 2000
@@ -69,7 +71,8 @@ def reweight(
         ess, k = result.ess, result.pareto_k
         result.diagnostics = {"one_step_ess": ess, "one_step_pareto_k": k}
         enough = ess >= min(LEAST_SHARE * count, AMPLE)
-        sound = enough and (k < weights.k_threshold(count) or ess > EVEN_SHARE * count)
+        most = min(weights.k_threshold(count), 1.0 if prior_set is None else FINITE_VARIANCE)
+        sound = enough and (k < most or ess > EVEN_SHARE * count)
         if sound or (prior_set is None and not check):
             if not result.log_evidence_ratio > -torch.inf:
                 raise InputError("log_full is -inf for every draw, so none has any weight.")
