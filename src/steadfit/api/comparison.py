@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 OPEN_RANGE = 1e4
 """A prior's range with one end is given another, so many errors from the posterior."""
+NO_GAIN = 1e-3
 
 
 def compare(results: Mapping[str, Result]) -> "Table":
@@ -92,23 +93,41 @@ def _same(first: Tensor | None, second: Tensor | None) -> bool:
 def _figures(result: Result) -> Tensor:
     """The evidence, its error, the AIC and the BIC, along a first axis."""
     unknown = torch.full(result.cov.shape[:-2], math.nan, dtype=torch.float64, device="cpu")
-    evidence, best = (unknown, unknown), result if isinstance(result, Estimate) else None
+    evidence, criteria = (unknown, unknown), None
     if isinstance(result, Posterior):
         evidence = result.log_evidence, result.log_evidence_error
-        best = _maximum_likelihood(result)
-    criteria = (unknown, unknown) if best is None else (best.aic, best.bic)
-    return torch.stack([figure.to(unknown) for figure in (*evidence, *criteria)])
+        criteria = _criteria_at_maximum(result)
+    elif isinstance(result, Estimate):
+        criteria = torch.stack([result.aic, result.bic])
+    figures = (*evidence, *((unknown, unknown) if criteria is None else criteria))
+    return torch.stack([figure.to(unknown) for figure in figures])
 
 
-def _maximum_likelihood(posterior: Posterior) -> Estimate | None:
+def _criteria_at_maximum(posterior: Posterior) -> Tensor | None:
+    """Under a tight prior, the posterior's errors say little of where the likelihood peaks. So
+    open ranges are widened while the maximum lies on an edge."""
+    criteria = None
+    for times in (OPEN_RANGE, OPEN_RANGE**2, OPEN_RANGE**3):
+        reach = {name: times * error.nan_to_num(1.0) for name, error in posterior.errors.items()}
+        if (best := _best_within(posterior, reach)) is None:
+            break
+        found = torch.stack([best.aic, best.bic])
+        if criteria is not None and not (found < criteria - NO_GAIN).any():
+            break
+        criteria = found if criteria is None else found.fmin(criteria)
+        if np.all(best.status == "ok"):
+            break
+    return criteria
+
+
+def _best_within(posterior: Posterior, reach: dict[str, Tensor]) -> Estimate | None:
     if posterior.model is None or posterior.data is None:
         return None
     priors: dict[str, Any] = dict(posterior.fixed)
     for name, ends in posterior.support.items():
         value = posterior.values[name].nan_to_num()
-        reach = OPEN_RANGE * posterior.errors[name].nan_to_num(1.0)
-        low = torch.where(ends["lower"].isfinite(), ends["lower"], value - reach)
-        high = torch.where(ends["upper"].isfinite(), ends["upper"], value + reach)
+        low = torch.where(ends["lower"].isfinite(), ends["lower"], value - reach[name])
+        high = torch.where(ends["upper"].isfinite(), ends["upper"], value + reach[name])
         priors[name] = torch.distributions.Uniform(low, high, validate_args=False)
     try:
         options = posterior.noise.options

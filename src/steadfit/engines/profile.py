@@ -7,9 +7,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from steadfit.engines.curvature import SATURATED, inverse_root
-from steadfit.engines.optimizer import NONLINEAR_STEP, holding, maximize
-from steadfit.problem.target import Target
+from steadfit.engines.curvature import SATURATED, spread
+from steadfit.engines.kinks import summit
+from steadfit.engines.optimizer import NONLINEAR_STEP, Optimum, holding
+from steadfit.problem.target import IMPOSSIBLE, Target
 
 ROUNDS = 60
 EXPANSIONS = 24
@@ -25,17 +26,25 @@ FAR_OUT = 30.0
 
 
 def profile_bounds(
-    target: Target, start: Tensor, rows: Sequence[int], folded: Sequence[bool], sigmas: float
+    target: Target,
+    start: Tensor,
+    home: Tensor,
+    rows: Sequence[int],
+    folded: Sequence[bool],
+    sigmas: float,
 ) -> Tensor:
     """Where the density, maximised over the other numbers, has fallen by sigmas² / 2.
 
     Returns (objects, rows, 2) values of u[row], which are infinite where it never falls so far and
     NaN where the search failed. A `folded` number is an absolute value, and stops at zero.
+    `start` is the top, and `home` an ordinary point to climb from if that lies on a plateau.
     """
     start = start.clone()
     absolute = torch.tensor(rows)[torch.tensor(folded)]
     start[:, absolute] = start[:, absolute].abs()
-    searches = _Searches.begun(target, start, torch.tensor(rows), torch.tensor(folded), sigmas)
+    searches = _Searches.begun(
+        target, start, home, torch.tensor(rows), torch.tensor(folded), sigmas
+    )
     bounds = torch.full((len(start) * len(rows) * 2,), torch.nan)
     for attempt in range(ROUNDS):
         if not len(searches.place):
@@ -64,9 +73,13 @@ class _Searches:
     """The bound, if the density has not fallen far enough by `reach`."""
     lean: Tensor
     """How all the numbers follow the held one, by the curvature at the top."""
+    loose: Tensor
+    """Whether the top leaves some other number unconstrained."""
+    home: Tensor
     anchor: Tensor
     """The best point at the distance `inner`."""
     distance: Tensor
+    resolution: Tensor
     inner: Tensor
     outer: Tensor
     inner_excess: Tensor
@@ -75,13 +88,20 @@ class _Searches:
 
     @classmethod
     def begun(
-        cls, target: Target, start: Tensor, rows: Tensor, folded: Tensor, sigmas: float
+        cls,
+        target: Target,
+        start: Tensor,
+        home: Tensor,
+        rows: Tensor,
+        folded: Tensor,
+        sigmas: float,
     ) -> Self:
-        top = maximize(target, start)
+        top = summit(target, start)
         place = torch.arange(len(start) * len(rows) * 2)
         owner, which, side = place // (2 * len(rows)), place // 2 % len(rows), place % 2 * 2 - 1.0
         row, stops_at_zero = rows[which], folded[which] & (side < 0)
-        root = inverse_root(top.curvature)[0]
+        root, loose = spread(target, top)
+        held = torch.arange(target.dim) == row.unsqueeze(1)
         column = (root @ root.mT)[owner, row]
         origin, variance = top.u[owner, row], column[place, row]
         # With no curvature to go by, a tenth of the value is as good a first step as any.
@@ -95,14 +115,17 @@ class _Searches:
         return cls(
             place=place,
             owner=owner,
-            held=torch.arange(target.dim) == row.unsqueeze(1),
+            held=held,
             side=side,
             origin=origin,
             peak=top.value[owner],
             reach=reach,
             limit=(side * torch.inf).masked_fill(stops_at_zero, 0.0),
             lean=(column / variance.unsqueeze(1)).nan_to_num(0.0, 0.0, 0.0),
+            loose=(loose[owner] & ~held).any(1),
+            home=home[owner],
             anchor=top.u[owner],
+            resolution=JUMP**1.5 * distance,
             distance=distance.minimum(reach),
             inner=torch.zeros_like(origin),
             outer=torch.full_like(origin, torch.inf),
@@ -120,7 +143,8 @@ class _Searches:
     def tried(self, target: Target, sigmas: float) -> Tensor:
         """Climb at each `distance`, narrow the brackets, and return the excess found there."""
         problems = _Holding(target.select(self.owner), self.held)
-        found = maximize(problems, self._start(problems), tolerance=1e-8, iterations=50)
+        found = _climbed(problems, self._start(problems))
+        self._try_from_home(problems, found, sigmas)
         excess = (2 * (self.peak - found.value)).clamp(min=0).sqrt() - sigmas
         within = excess < 0
         self.anchor = torch.where(within.unsqueeze(1), found.u, self.anchor)
@@ -129,6 +153,14 @@ class _Searches:
         self.inner_excess = torch.where(within, excess, self.inner_excess)
         self.outer_excess = torch.where(within, self.outer_excess, excess)
         return excess
+
+    def _try_from_home(self, target: Target, found: Optimum, sigmas: float) -> None:
+        """A number that has run away stays on its plateau, even once a better value appears."""
+        outside = self.peak - found.value > (sigmas - PRECISION) ** 2 / 2
+        if len(rows := (self.loose & outside).nonzero()[:, 0]):
+            again = _climbed(target.select(rows), found.u.where(self.held, self.home)[rows])
+            better = again.value > found.value[rows]
+            found.store(rows[better], again.take(better))
 
     def _start(self, target: Target) -> Tensor:
         """The better start: with the other numbers moved as predicted, or left where they were."""
@@ -140,7 +172,8 @@ class _Searches:
 
     def ended(self, excess: Tensor, attempt: int) -> tuple[Tensor, Tensor]:
         """The bounds, and which of them are final."""
-        done = (excess.abs() < PRECISION) | (self.outer - self.inner < JUMP * self.inner)
+        narrow = self.outer - self.inner < JUMP * self.inner + self.resolution
+        done = (excess.abs() < PRECISION) | narrow
         endless = self.outer.isinf() & ((self.distance >= self.reach) | (attempt >= EXPANSIONS))
         return torch.where(endless, self.limit, self.position), done | endless
 
@@ -152,8 +185,14 @@ class _Searches:
         if attempt % 3 == 2:
             # Interpolation creeps if one end is far past the bound, or the profile bends sharply.
             share = torch.where((share < 0.02) | (attempt > 4), 0.5, share)
+        # Where the model is undefined, there is nothing to interpolate.
+        share = share.masked_fill(self.outer_excess.square() > -IMPOSSIBLE / 2, 0.5)
         between = self.inner + (self.outer - self.inner) * share.clamp(min=1e-6)
         return torch.where(self.outer.isinf(), grown, between)
+
+
+def _climbed(target: Target, start: Tensor) -> Optimum:
+    return summit(target, start, tolerance=1e-8, iterations=50)
 
 
 class _Holding(Target):
@@ -162,6 +201,7 @@ class _Holding(Target):
     def __init__(self, target: Target, held: Tensor) -> None:
         self.target, self.held = target, held
         self.priors, self.objects, self.size = target.priors, target.objects, target.size
+        self.may_have_kinks = target.may_have_kinks
 
     def select(self, objects: Tensor) -> Self:
         return type(self)(self.target.select(objects), self.held[objects])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from steadfit.engines.profile import profile_bounds
+from steadfit.estimation.starts import Starts
 from steadfit.problem.build import Setup
 from steadfit.problem.coordinates import Folded
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
@@ -55,6 +56,14 @@ def _intervals(
     rows = [priors.free.index(name) for name in names]
     folded = [isinstance(exposed.flat_priors[name], Folded) for name in names]
     ends = start.repeat(1, 1, 2)
-    ends[:, rows] = profile_bounds(problem, start[..., 0], rows, folded, sigmas)
+    guess = best.clone()
+    guess[:, : len(exposed.curve.names)] = Starts(exposed, None).theta
+    home = priors.unconstrain(guess[:, priors.free_rows]).clamp(-edge, edge)[..., 0]
+    ends[:, rows] = profile_bounds(problem, start[..., 0], home, rows, folded, sigmas)
     values = priors.named(ends)
-    return {name: values[name].sort(1).values for name in names}
+    return {name: _rising(values[name]) for name in names}
+
+
+def _rising(pairs: Tensor) -> Tensor:
+    """Sorting would turn the upper bound into the lower one, where the search for that failed."""
+    return pairs.flip(1).where(pairs[:, :1] > pairs[:, 1:], pairs)

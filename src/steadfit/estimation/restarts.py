@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from steadfit.engines.curvature import inverse_root
+from steadfit.engines.curvature import inverse_root, spread
 from steadfit.engines.modes import partly_kept
 from steadfit.engines.optimizer import Optimum
 from steadfit.engines.placing import GAIN
@@ -11,6 +11,7 @@ from steadfit.estimation.challenge import challenge
 from steadfit.estimation.starts import CANDIDATES, Starts
 from steadfit.problem.curves import FunctionCurve
 from steadfit.problem.plain import PlainProblem
+from steadfit.problem.priors import PriorSet
 from steadfit.problem.problem import Problem
 
 PILOT_OBJECTS = 48
@@ -33,6 +34,42 @@ def try_other_starts_where_needed(simple: PlainProblem, optimum: Optimum, starts
         rest = rest[~optimum.converged[rest] | _misfit(simple, optimum, rest)]
     if len(rest):
         _try_other_starts(simple, optimum, rest, starts)
+
+
+def try_afresh_where_loose(
+    problem: Problem, simple: PlainProblem, optimum: Optimum, starts: Starts
+) -> None:
+    """A parameter that ran away in the plain fit has left the whole problem on a plateau, though
+    with its own kind of noise that may have a top elsewhere."""
+    if not (problem.noise.scatter or problem.rows.minus is not None or problem.rows.x is not None):
+        return
+    objects = torch.arange(problem.objects)
+    loose = [spread(some, optimum.take(at)).loose for at, some in problem.blocks(objects)]
+    objects = objects[torch.cat(loose)[:, : simple.dim].any(1) | ~optimum.converged]
+
+    def cloud(_: Problem, block: Tensor) -> Tensor:
+        curves = starts.cloud(simple.select(block), block)
+        curves[..., : CANDIDATES // CLIMBS] = starts.first(simple)[block, :, None]
+        return torch.cat(
+            [curves, optimum.u[block, simple.dim :, None].expand(-1, -1, CANDIDATES)], 1
+        )
+
+    challenge(problem, optimum, objects, cloud, CLIMBS)
+
+
+def try_across_rugged_priors(problem: Problem, optimum: Optimum, starts: Starts) -> None:
+    """Climb from each stretch of a prior that may have several peaks, or conflict with the data."""
+    rows = [problem.priors.free.index(name) for name in problem.priors.rugged]
+    priors = PriorSet({name: starts.setup.given[name] for name in problem.priors.rugged})
+
+    def cloud(_: Problem, block: Tensor) -> Tensor:
+        u = optimum.u[block, :, None].repeat(1, 1, CANDIDATES)
+        drawn = priors.select(block).sample(len(block), CANDIDATES).sort(2).values
+        for row, stretches in zip(rows, drawn.unflatten(2, (CLIMBS, -1)).unbind(1), strict=True):
+            u[:, row] = stretches[:, torch.randperm(CLIMBS)].flatten(1)
+        return u
+
+    challenge(problem, optimum, torch.arange(problem.objects), cloud, CLIMBS)
 
 
 def _try_other_starts(

@@ -15,7 +15,11 @@ from steadfit.estimation.aliases import open_to_aliases, try_aliases
 from steadfit.estimation.minorities import CROWDED
 from steadfit.estimation.missed import try_features
 from steadfit.estimation.mixtures import challenge_mixture
-from steadfit.estimation.restarts import try_other_starts_where_needed
+from steadfit.estimation.restarts import (
+    try_across_rugged_priors,
+    try_afresh_where_loose,
+    try_other_starts_where_needed,
+)
 from steadfit.estimation.starts import Starts
 from steadfit.estimation.verdict import complete, decisive, held_by_detections, unclustered
 from steadfit.estimation.whole import Whole, final_tolerance
@@ -56,11 +60,23 @@ def search(problem: Problem, starts: Starts) -> Found:
     start = starts.first(simple)
     if problem.noise.outliers and features.applies(problem) and not problem.periodic:
         simple = _without_spikes(problem, simple, start)
-    start, value = _nearer(simple, start)
+    found = _from(problem, starts, simple, *_nearer(simple, start))
+    if not problem.priors.rugged:
+        return found
+    before = found.optimum.value.clone()
+    try_across_rugged_priors(problem, found.optimum, starts)
+    found = Found(found.optimum, found.curve_curvature.clone())
+    _follow(simple, found, before)
+    return found
+
+
+def _from(
+    problem: Problem, starts: Starts, simple: PlainProblem, start: Tensor, value: Tensor | None
+) -> Found:
     if not isinstance(simple.curve, LinearCurve):
         return _nonlinear(problem, starts, simple, start, value)
-    rows = problem.rows
-    if not problem.noise.names and rows.x is None and rows.minus is None and all(priors.affine):
+    rows, quadratic = problem.rows, all(simple.priors.affine) and not problem.may_have_kinks
+    if not problem.noise.names and rows.x is None and rows.minus is None and quadratic:
         # The plain problem is then the whole one, and its curvature the exact one.
         optimum = _climb(simple, start, value, final_tolerance(problem))
         return Found(optimum, optimum.curvature, held_by_detections(simple, optimum))
@@ -151,6 +167,9 @@ def _searched(whole: Whole, simple: PlainProblem, robust: Optimum | None) -> Fou
     if robust is not None and robust.value > optimum.value + GAIN:
         whole, optimum = whole._replace(first=_climb_at(simple, robust)), robust
     found = _challenged(whole, optimum)
+    before = optimum.value.clone()
+    try_afresh_where_loose(problem, simple, optimum, starts)
+    _follow(simple, found, before)
     # Without outliers, features have been tried at the first optimum, and need not be again.
     elsewhere = problem.objects == 1 and (problem.noise.names or first.value > tried + GAIN)
     if problem.noise.outliers or elsewhere:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from functools import reduce
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any, Self
 
 import torch
@@ -28,6 +28,12 @@ from steadfit.problem.supports import true_support
 Prior = Distribution | Tensor
 """A distribution, or the value of a fixed parameter; either may have one entry an object."""
 
+_ONE_HILL = (
+    distributions.HalfNormal,
+    distributions.Exponential,
+    distributions.Gamma,
+    distributions.Laplace,
+)
 _EXAMPLE = "such as torch.distributions.Normal(0.0, 10.0), or a number to fix it"
 
 
@@ -99,13 +105,18 @@ def _require_sampling(where: str, prior: Distribution) -> None:
     if isinstance(prior, distributions.Normal | distributions.Uniform):
         return
     try:
-        prior.log_prob(prior.sample())
+        overflowed = prior.log_prob(prior.sample()).isnan().all()
         distributions.biject_to(true_support(prior))
     except (NotImplementedError, AttributeError) as error:
         raise InputError(
             f"{where} is a {type(prior).__name__}, which cannot be sampled or has no density. A "
             "prior must be proper: for a flat one, use a wide Uniform."
         ) from error
+    if overflowed:
+        raise InputError(
+            f"{where} has no finite density. A number beyond 3e38 overflows torch's float32: "
+            "give it as torch.tensor(value, dtype=torch.float64)."
+        )
 
 
 def _require_resolution(where: str, prior: Distribution) -> None:
@@ -149,6 +160,10 @@ def _block(prior: Prior | Block) -> Block:
     return General(prior)
 
 
+def _is_rugged(block: Block) -> bool:
+    return isinstance(block, General) and not isinstance(block.prior, _ONE_HILL)
+
+
 class PriorSet:
     """Independent priors for all the parameters of a fit, in order.
 
@@ -181,6 +196,9 @@ class PriorSet:
         self.saturates = any(block.nonlinear for block in blocks)
         self.flat = not any(isinstance(block, Gaussian | Logistic | General) for block in blocks)
         """Whether no parameter has a prior."""
+        self.smooth = not any(isinstance(block, General) for block in blocks)
+        self.rugged = list(compress(self.names, map(_is_rugged, blocks)))
+        """The parameters whose priors may add an optimum of their own."""
 
     def _split(self, u: Tensor) -> Iterable[tuple[Block, Tensor]]:
         pieces = u.split_with_sizes(self._widths, 1) if self.blocks[1:] else (u,)

@@ -91,7 +91,7 @@ class Problem(Target):
 
     @property
     def may_have_kinks(self) -> bool:  # type: ignore[override]
-        return isinstance(self.curve, FunctionCurve)
+        return isinstance(self.curve, FunctionCurve) or not self.priors.smooth
 
     @property
     def placeable(self) -> bool:  # type: ignore[override]

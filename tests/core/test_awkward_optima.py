@@ -1,0 +1,106 @@
+"""Best fits and profiles that meet a wall, a kink, a plateau or a second peak."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import optimize, stats
+from torch import distributions as dist
+
+import steadfit as sf
+from steadfit.models import line, modified_blackbody
+
+X = np.linspace(0, 5, 20)
+Y = 1 + 0.05 * X + np.resize([0.3, -0.3], 20)
+DATA = sf.Data(X, Y, 0.5)
+SLOPES = np.linspace(-1, 1, 200_001)
+
+
+def own_line(x, intercept, slope):
+    return intercept + slope * x
+
+
+def profile_of_slope():
+    return -0.5 * len(X) * (Y - SLOPES[:, None] * X).var(1) / 0.5**2
+
+
+def test_a_profile_stops_where_the_model_is_undefined():
+    fit = sf.optimize(lambda x, a, b: a + b.sqrt() * x, DATA, start={"b": 0.01})
+    profile = profile_of_slope()
+    steepest = SLOPES[profile > profile.max() - 0.5][-1]
+    assert [float(end) for end in fit.interval()["b"]] == pytest.approx([0, steepest**2], abs=1e-5)
+
+
+def two_peaks(share, centres):
+    peaks = dist.Normal(torch.tensor(centres), 0.01)
+    return dist.MixtureSameFamily(dist.Categorical(torch.tensor([share, 1 - share])), peaks)
+
+
+@pytest.mark.parametrize("model", [line, own_line])
+@pytest.mark.parametrize(
+    "prior",
+    [
+        dist.Laplace(0.0, 0.01),
+        dist.Laplace(0.3, 0.1),
+        two_peaks(0.3, [0.0, 0.5]),
+        two_peaks(0.8, [-0.3, 0.1]),
+        dist.Cauchy(0.5, 0.01),
+    ],
+)
+def test_the_map_and_its_interval_under_a_prior_of_any_shape(model, prior):
+    density = profile_of_slope() + prior.log_prob(torch.tensor(SLOPES)).numpy()
+    expected = [SLOPES[density.argmax()], *SLOPES[density > density.max() - 0.5][[0, -1]]]
+    fit = sf.optimize(model, DATA, priors={"slope": prior})
+    found = [float(value) for value in (fit.values["slope"], *fit.interval()["slope"])]
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_profiles_leave_the_plateau_of_an_infinite_temperature():
+    bands, temperatures = np.array([250.0, 350.0, 500.0]), np.geomspace(2, 1e6, 400)
+    arguments = bands, 1.0, temperatures[:, None], 1.8
+    shapes = modified_blackbody(*(torch.tensor(np.array(a)) for a in arguments)).numpy()
+    hottest = shapes[-1] / shapes[-1, 0]
+    flux = np.linspace(4, 12, 9)[:, None] * hottest * [1.05, 1, 0.9]
+    fit = sf.optimize(modified_blackbody, sf.Data(bands, flux, 1.0), priors={"beta": 1.8})
+    assert set(fit.status) == {"unconstrained"}
+    # At each temperature, χ² is a parabola in the amplitude.
+    weight = (shapes**2).sum(1)
+    best = flux @ shapes.T / weight
+    chi2 = (flux**2).sum(1, keepdims=True) - best**2 * weight
+    room = chi2.min(1, keepdims=True) + 1 - chi2
+    highest = np.where(room > 0, best + np.sqrt(room.clip(0) / weight), 0).max(1)
+    np.testing.assert_allclose(fit.interval()["amplitude"].upper, highest, rtol=0.02)
+
+
+def king(x, peak, core, tidal):
+    return peak * ((1 + (x / core) ** 2) ** -0.5 - (1 + (tidal / core) ** 2) ** -0.5) ** 2
+
+
+def test_asymmetric_errors_bring_back_a_parameter_that_ran_away():
+    radii, truth = np.geomspace(0.1, 10, 10), {"peak": 100.0, "core": 1.0, "tidal": 60.0}
+    exact, rng = king(radii, *truth.values()), np.random.default_rng(0)
+    minus, plus = 0.05 * exact + 0.01, 0.4 * exact + 0.02
+    z = rng.normal(size=(60, 10))
+    y = exact + z * np.where(z > 0, minus, plus)
+    fit = sf.optimize(king, sf.Data(radii, y, (minus, plus)), start=truth)
+
+    def residuals(values, row):
+        excess = king(radii, *values) - row
+        return excess / np.where(excess > 0, plus, minus)
+
+    peer = [2 * optimize.least_squares(residuals, [*truth.values()], args=(r,)).cost for r in y]
+    assert (fit.chi2.numpy() < np.array(peer) + 0.01).all()
+
+
+@pytest.mark.parametrize("prior", [dist.HalfNormal(1e-5), dist.LogNormal(-3.0, 1e-4)])
+def test_the_aic_of_a_posterior_ignores_a_tight_prior(prior):
+    post = sf.fit(own_line, DATA, priors={"intercept": prior, "slope": dist.Normal(0, 1)}, seed=0)
+    best = stats.norm.logpdf(Y, np.polyval(np.polyfit(X, Y, 1), X), 0.5).sum()
+    assert sf.compare({"tight": post})["aic"][0] == pytest.approx(4 - 2 * best, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "prior", [dist.HalfNormal(1e43), dist.HalfCauchy(1e43), dist.Gamma(2, 1e40)]
+)
+def test_a_prior_that_has_overflowed_is_named(prior):
+    with pytest.raises(sf.InputError, match=r"slope.*float32"):
+        sf.fit(line, DATA, priors={"slope": prior})
