@@ -54,21 +54,18 @@ def test_the_map_and_its_interval_under_a_prior_of_any_shape(model, prior):
     assert found == pytest.approx(expected, abs=1e-4)
 
 
-def test_profiles_leave_the_plateau_of_an_infinite_temperature():
-    bands, temperatures = np.array([250.0, 350.0, 500.0]), np.geomspace(2, 1e6, 400)
-    arguments = bands, 1.0, temperatures[:, None], 1.8
-    shapes = modified_blackbody(*(torch.tensor(np.array(a)) for a in arguments)).numpy()
-    hottest = shapes[-1] / shapes[-1, 0]
-    flux = np.linspace(4, 12, 9)[:, None] * hottest * [1.05, 1, 0.9]
-    fit = sf.optimize(modified_blackbody, sf.Data(bands, flux, 1.0), priors={"beta": 1.8})
-    assert set(fit.status) == {"unconstrained"}
-    # At each temperature, χ² is a parabola in the amplitude.
-    weight = (shapes**2).sum(1)
-    best = flux @ shapes.T / weight
-    chi2 = (flux**2).sum(1, keepdims=True) - best**2 * weight
-    room = chi2.min(1, keepdims=True) + 1 - chi2
-    highest = np.where(room > 0, best + np.sqrt(room.clip(0) / weight), 0).max(1)
-    np.testing.assert_allclose(fit.interval()["amplitude"].upper, highest, rtol=0.02)
+@pytest.mark.parametrize("flux", [[2.67, 2, 2, 2, 2.02], [9.44, 2, 2, 2.81, 2]])
+def test_a_profile_leaves_the_plateau_of_an_infinite_temperature(flux):
+    bands, flux = np.array([100.0, 160, 250, 350, 500]), np.array(flux)
+    data = sf.Data(bands, flux, 1.0, upper=flux == 2)
+    fit = sf.optimize(modified_blackbody, data, priors={"beta": 1.8})
+    assert fit.status == "unconstrained"
+    amplitudes = np.geomspace(0.03, 2, 420)
+    grid = bands, amplitudes[:, None, None], np.geomspace(10, 1e6, 800)[:, None], 1.8
+    z = flux - modified_blackbody(*(torch.tensor(np.array(axis)) for axis in grid)).numpy()
+    profile = np.where(flux == 2, stats.norm.logcdf(z), -0.5 * z**2).sum(2).max(1)
+    found = [float(end) for end in fit.interval()["amplitude"]]
+    assert found == pytest.approx(amplitudes[profile > profile.max() - 0.5][[0, -1]], rel=0.02)
 
 
 def king(x, peak, core, tidal):

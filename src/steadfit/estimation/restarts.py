@@ -36,25 +36,29 @@ def try_other_starts_where_needed(simple: PlainProblem, optimum: Optimum, starts
         _try_other_starts(simple, optimum, rest, starts)
 
 
-def try_afresh_where_loose(
+def try_afresh_in_own_noise(
     problem: Problem, simple: PlainProblem, optimum: Optimum, starts: Starts
 ) -> None:
-    """A parameter that ran away in the plain fit has left the whole problem on a plateau, though
-    with its own kind of noise that may have a top elsewhere."""
+    """The plain fit has other error bars, so it can lead the whole problem onto a plateau, or onto
+    a hill that is lower than the start."""
     if not (problem.noise.scatter or problem.rows.minus is not None or problem.rows.x is not None):
         return
-    objects = torch.arange(problem.objects)
-    loose = [spread(some, optimum.take(at)).loose for at, some in problem.blocks(objects)]
-    objects = objects[torch.cat(loose)[:, : simple.dim].any(1) | ~optimum.converged]
+    first = torch.cat([starts.first(simple), optimum.u[:, simple.dim :]], 1).unsqueeze(-1)
+
+    def misled(some: Problem, block: Tensor) -> Tensor:
+        held = optimum.take(block)
+        fallen = some.log_density(first[block], jacobian=False)[:, 0] > held.value
+        loose = spread(some, held).loose[:, : simple.dim].any(1)
+        return fallen | loose | ~held.converged | some.poor_fit(held.u.unsqueeze(-1))
 
     def cloud(_: Problem, block: Tensor) -> Tensor:
-        curves = starts.cloud(simple.select(block), block)
-        curves[..., : CANDIDATES // CLIMBS] = starts.first(simple)[block, :, None]
-        return torch.cat(
-            [curves, optimum.u[block, simple.dim :, None].expand(-1, -1, CANDIDATES)], 1
-        )
+        u, own = first[block].repeat(1, 1, CANDIDATES), CANDIDATES // CLIMBS
+        u[:, : simple.dim, own:] = starts.cloud(simple.select(block), block, CANDIDATES - own)
+        return u
 
-    challenge(problem, optimum, objects, cloud, CLIMBS)
+    objects = torch.arange(problem.objects)
+    doubtful = torch.cat([misled(some, block) for block, some in problem.blocks(objects)])
+    challenge(problem, optimum, objects[doubtful], cloud, CLIMBS)
 
 
 def try_across_rugged_priors(problem: Problem, optimum: Optimum, starts: Starts) -> None:

@@ -17,7 +17,7 @@ from steadfit.estimation.missed import try_features
 from steadfit.estimation.mixtures import challenge_mixture
 from steadfit.estimation.restarts import (
     try_across_rugged_priors,
-    try_afresh_where_loose,
+    try_afresh_in_own_noise,
     try_other_starts_where_needed,
 )
 from steadfit.estimation.starts import Starts
@@ -168,7 +168,7 @@ def _searched(whole: Whole, simple: PlainProblem, robust: Optimum | None) -> Fou
         whole, optimum = whole._replace(first=_climb_at(simple, robust)), robust
     found = _challenged(whole, optimum)
     before = optimum.value.clone()
-    try_afresh_where_loose(problem, simple, optimum, starts)
+    try_afresh_in_own_noise(problem, simple, optimum, starts)
     _follow(simple, found, before)
     # Without outliers, features have been tried at the first optimum, and need not be again.
     elsewhere = problem.objects == 1 and (problem.noise.names or first.value > tried + GAIN)
