@@ -419,3 +419,16 @@ def test_the_probabilities_are_those_of_averaging_every_cell(times, share):
         data, slope * torch.tensor(x), sigma, rate, np.ptp(data)
     )
     np.testing.assert_allclose(post.outlier_probability, each.mean(0), atol=np.exp(-9))
+
+
+def test_a_transmitter_does_not_lure_the_model_from_a_faint_wide_line():
+    def trough(x, level, height, centre, width):
+        return level + height * torch.exp(-0.5 * ((x - centre) / width) ** 2)
+
+    x = torch.arange(64.0, dtype=torch.float64)
+    data = trough(x, 10, -2.5, 40, 5).numpy() + np.random.default_rng(0).normal(size=(60, 64))
+    data[:, 12] += 300
+    ranges = {"level": (0, 30), "height": (-500, 500), "centre": (0, 63), "width": (0.2, 10)}
+    post = sf.flag(trough, x, data, priors={k: Uniform(*v) for k, v in ranges.items()}, seed=0)
+    assert abs(post.values["centre"] - 40) < 4.5 * post.errors["centre"] < 1
+    assert post.flags.all(0).nonzero().flatten().tolist() == [12]

@@ -40,6 +40,8 @@ ONE_STEP_DRAWS, ONE_STEP_BUDGET = (256, 2000), 2e8
 NEGLIGIBLE = 7.0
 """A mode whose ln evidence is this far below the best one's is dropped."""
 
+type Start = tuple[Guide, Tally]
+
 
 class Inferred(NamedTuple):
     draws: Draws
@@ -53,20 +55,18 @@ def infer(full: WaterfallTarget, own: PriorSet | None, method: str, draws: int) 
     """`own` holds the priors of the model's parameters, or is None if all of them are fixed."""
     if method == "averaged":
         return _averaged(full, own, draws)
-    guide, tally = _scouted(full, own)
+    starts = _scouted(full, own)
     folds = full.flagging.general is None and not full.flagging.correlated
     folds &= method == "auto" and full.cells.times > FEW_ROWS * full.signal.terms
-    return _over_levels(full, guide, tally, draws, folds)
+    return _over_modes(full, starts, draws, folds)
 
 
-def _over_levels(
-    full: WaterfallTarget, guide: Guide, tally: Tally, draws: int, folds: bool
-) -> Inferred:
-    """Sample the mode at each noise level, and keep those that hold any of the evidence."""
-    point = full.point(noise_guess(full.priors, guide.best, tally)[0])
+def _over_modes(full: WaterfallTarget, starts: list[Start], draws: int, folds: bool) -> Inferred:
+    """Sample from each start at each noise level, and keep the modes that hold any evidence."""
     found = [
         (_folded(full, guide, level, draws) if folds else None) or _full(full, guide, level, draws)
-        for level in (tally, *other_levels(full, point, tally))
+        for guide, tally in starts
+        for level in (tally, *other_levels(full, full.point(_centre(full, guide, tally)), tally))
     ]
     best = max(found, key=lambda mode: float(mode.draws.log_evidence))
     rivals = [
@@ -94,19 +94,25 @@ def _apart(first: Inferred, second: Inferred) -> bool:
     return bool(((centre[0] - centre[1]).abs() > spread[0].minimum(spread[1])).any())
 
 
-def _scouted(full: WaterfallTarget, own: PriorSet | None) -> tuple[Guide, Tally]:
-    """Draws of the model's parameters from the stand-in, and a first guess at the noise."""
+def _scouted(full: WaterfallTarget, own: PriorSet | None) -> list[Start]:
+    """From the stand-in, the starts that the full likelihood does not rule out; the best first."""
     scout = Scout(full.cells, full.signal, own)
-    if own is None:
-        guide = Guide(torch.zeros(1, 0, 1), torch.zeros(1, 0, 1), True)
-    else:
-        guide = search(scout)
-    tally = _first_tally(full, scout, guide.best)
-    if not guide.single or (own is not None and full.flagging.general is not None):
-        rivals = _rivals(full, guide, tally)
-        guide.best = weights.take(rivals, full.log_density(rivals).argmax(1, keepdim=True))
-        guide.best = guide.best[:, : guide.u.shape[1]]
-    return guide, tally
+    nothing = torch.zeros(1, 0, 1)
+    starts = []
+    for guide in [Guide(nothing, nothing, True)] if own is None else search(scout):
+        tally = _first_tally(full, scout, guide.best)
+        if not guide.single or (own is not None and full.flagging.general is not None):
+            guide.best = full.highest(_rivals(full, guide, tally))[:, : guide.u.shape[1]]
+        starts.append((guide, tally))
+    if len(starts) == 1:
+        return starts
+    heights = full.log_density(torch.cat([_centre(full, *start) for start in starts], 2))[0]
+    hopeful = heights > heights.max() - RIVAL_DROP
+    return [starts[k] for k in heights.argsort(descending=True).tolist() if hopeful[k]]
+
+
+def _centre(full: WaterfallTarget, guide: Guide, tally: Tally) -> Tensor:
+    return noise_guess(full.priors, guide.best, tally)[0]
 
 
 def _first_tally(full: WaterfallTarget, scout: Scout, model: Tensor) -> Tally:
@@ -118,14 +124,14 @@ def _first_tally(full: WaterfallTarget, scout: Scout, model: Tensor) -> Tally:
 
 def _rivals(full: WaterfallTarget, guide: Guide, tally: Tally) -> Tensor:
     """Some of the guide's draws, with one guess at the noise."""
-    start = noise_guess(full.priors, guide.best, tally)[0].repeat(1, 1, RIVALS)
+    start = _centre(full, guide, tally).repeat(1, 1, RIVALS)
     start[:, : guide.u.shape[1], 1:] = guide.u[..., torch.randint(guide.u.shape[2], (RIVALS - 1,))]
     return start
 
 
 def _full(full: WaterfallTarget, guide: Guide, tally: Tally, draws: int) -> Inferred:
     for _ in range(2):
-        tally = full.tally(full.point(noise_guess(full.priors, guide.best, tally)[0]))
+        tally = full.tally(full.point(_centre(full, guide, tally)))
     population, route = approach(full, guide, tally)
     return Inferred(sample_from(full, population, draws), full, "full", {"route": route})
 
@@ -138,7 +144,7 @@ def _averaged(full: WaterfallTarget, own: PriorSet | None, draws: int) -> Inferr
     full residuals.
     """
     fast = time_averaged(full)
-    guide, tally = _scouted(fast, own)
+    guide, tally = _scouted(fast, own)[0]
     fewest, most = ONE_STEP_DRAWS
     first = _full(fast, guide, tally, max(draws, most)).draws
     count = int(min(max(ONE_STEP_BUDGET / full.cost, fewest), most))
@@ -155,14 +161,14 @@ def _averaged(full: WaterfallTarget, own: PriorSet | None, draws: int) -> Inferr
     best = weights.take(some, slow.argmax(1, keepdim=True))
     guide = Guide(first.u[:, :dim], best[:, :dim], guide.single)
     tally = _first_tally(full, Scout(full.cells, full.signal, None), guide.best)
-    result = _over_levels(full, guide, tally, draws, folds=False)
+    result = _over_modes(full, [(guide, tally)], draws, folds=False)
     return result._replace(method="averaged", diagnostics=diagnostics | result.diagnostics)
 
 
 def _folded(full: WaterfallTarget, guide: Guide, tally: Tally, draws: int) -> Inferred | None:
     """Fold, sample and check. If the check fails, fold again about the posterior, and then with
     more cells kept whole. None means that folding would save nothing."""
-    centre, exact = noise_guess(full.priors, guide.best, tally)[0], FIRST_EXACT_CELLS
+    centre, exact = _centre(full, guide, tally), FIRST_EXACT_CELLS
     for folds in range(1, MOST_FOLDS + 1):
         fold = FoldedTarget(full, full.point(centre), exact)
         if folds == 1 and not guide.single and _has_rival(full, fold, _rivals(full, guide, tally)):

@@ -35,6 +35,10 @@ POOR_MEDIAN = 3.0
 """So does a typical channel that misses it by this χ² for each term."""
 SOFTENING = 30.0
 """Up to so many σ, a channel's pull grows no weaker as it moves away."""
+LURED, SPENT = 0.3, 0.7
+"""Leverages: of a channel under a narrow feature, and of one that has a parameter to itself."""
+FLAGGED = 4.5
+"""In σ: about where the likelihood gives a cell up."""
 ROBUST_ROUNDS = 20
 MODEL_STEP = 1e-7
 """For differences, in widths of the prior: about √ε."""
@@ -101,6 +105,30 @@ class Scout(Target):
         thin.reference, thin.counts = self.reference[:, channels], self.counts[channels]
         thin._weigh()
         return thin
+
+    def without_lures(self, u: Tensor) -> "Scout | None":
+        """The same without the channels that the draws `u` flag or spend their parameters on.
+
+        A bright channel counts for more here than in the likelihood, and can lure a model's line
+        from a faint, wide one. None if there is no sign of that.
+        """
+        change = self.change(self._theta(u))
+        excess = self.sums.per_channel(change).median(0).values - self.least
+        change = change - change.mean(0)
+        leverage = (change * self.sums.applied(change)).sum(1).mean(0) / self.variance
+        kept = (leverage < LURED) & (excess < FLAGGED**2 * self.variance * self.counts)
+        kept &= self.counts > 0
+        expected = self.signal.terms * kept.sum()
+        left_over = excess[kept].sum() / self.variance > expected + 5 * (2 * expected).sqrt()
+        if not (leverage.max() > SPENT or (left_over and leverage.max() > LURED)):
+            return None
+        if 2 * kept.sum() < (self.counts > 0).sum():
+            return None
+        other = copy.copy(self)
+        other.sums = Quadratic(*(sums * kept for sums in self.sums))
+        other.counts, other.least = self.counts * kept, self.least * kept
+        other._weigh()
+        return other
 
     def change(self, theta: Tensor) -> Tensor:
         """How far the model lies from each channel's own fit, (draws, terms, channels)."""

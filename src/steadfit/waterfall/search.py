@@ -45,9 +45,14 @@ def efficiency(target: Target, proposal: Mixture, count: int) -> float:
     return float(draw(target, proposal, count).efficiency())
 
 
-def search(scout: Scout) -> Guide:
-    """Draws on the stand-in's peaks."""
-    return _by_climbing(scout) or _by_tempering(scout)
+def search(scout: Scout) -> list[Guide]:
+    """Draws on the stand-in's peaks and, if interference may have made those, on the others."""
+    if (guide := _by_climbing(scout)) is not None:
+        return [guide]
+    guide = _by_tempering(scout)
+    if scout.dim < 3 or (rest := scout.without_lures(_some(guide.u))) is None:
+        return [guide]
+    return [guide, _by_climbing(rest) or _by_tempering(rest)]
 
 
 def _by_climbing(scout: Scout) -> Guide | None:
@@ -94,6 +99,9 @@ def _by_tempering(scout: Scout) -> Guide:
         pool = draw(scout, population.mixture, 2 * GUIDE_DRAWS)
         if float(pool.efficiency()) > LEAST_EFFICIENCY:
             u = pool.take(weights.resample(pool.log_weights, GUIDE_DRAWS)).u
-    some = u[..., :: -(-u.shape[2] // 256)]
-    best = scout.highest(some)
+    best = scout.highest(_some(u))
     return Guide(u, best, efficiency(scout, Mixture.matching(u), 128) > GOOD_EFFICIENCY)
+
+
+def _some(u: Tensor) -> Tensor:
+    return u[..., :: -(-u.shape[2] // 256)]
