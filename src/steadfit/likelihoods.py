@@ -103,7 +103,7 @@ def correlated_gaussian(y: Tensor, mean: Value, cov: Tensor) -> Tensor:
 
 
 def _in_bulk(z: Tensor) -> bool:
-    """Whether to go through `erfc`, which a CPU runs five times faster than `erfcx`."""
+    """Whether more operations of a quicker kind pay, as `erfc` does in place of `erfcx`."""
     return z.numel() >= LONG and z.is_cpu and z.dtype == torch.float64
 
 
@@ -221,7 +221,7 @@ class _LogAddExp(torch.autograd.Function):
 
     @staticmethod
     def forward(first: Tensor, second: Tensor) -> Tensor:
-        return torch.logaddexp(first, second)
+        return _bare_log_add(first, second)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
@@ -231,7 +231,10 @@ class _LogAddExp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         lead = ctx.saved_tensors[0] - ctx.saved_tensors[1]
-        return grad * lead.sigmoid(), grad * (-lead).sigmoid()
+        if torch.is_grad_enabled() or not _in_bulk(lead):
+            return grad * lead.sigmoid(), grad * (-lead).sigmoid()
+        odds = lead.mul_(1 / math.log(2)).exp2_()
+        return grad / odds.reciprocal().add_(1), grad / odds.add_(1)
 
     @staticmethod
     def jvp(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
@@ -242,12 +245,16 @@ class _LogAddExp(torch.autograd.Function):
 def _log_add(first: Tensor, second: Tensor) -> Tensor:
     if first.requires_grad or second.requires_grad:
         return _LogAddExp.apply(first, second)
-    if torch.is_grad_enabled() or not first.is_cpu or first.numel() < 4096:
+    return (torch.logaddexp if torch.is_grad_enabled() else _bare_log_add)(first, second)
+
+
+def _bare_log_add(first: Tensor, second: Tensor) -> Tensor:
+    """The samplers' inner loop. On a CPU, exp2 and log are far quicker than exp and log1p."""
+    if not _in_bulk(first):
         return torch.logaddexp(first, second)
-    # The samplers' inner loop. On a CPU this is a third quicker, since exp2 has no slow path.
     top = torch.maximum(first, second)
     gap = torch.minimum(first, second).sub_(top).mul_(1 / math.log(2)).nan_to_num_()
-    return gap.clamp_(min=-200).exp2_().log1p_().add_(top)
+    return gap.clamp_min_(-200).exp2_().add_(1).log_().add_(top)
 
 
 def _joint(log_good: Value, log_bad: Value, fraction: Value) -> tuple[Tensor, Tensor]:

@@ -221,3 +221,13 @@ def test_a_limit_under_vmap_and_forward_mode(points, graph):
         np.testing.assert_allclose(
             slope, np.sqrt(2 / np.pi) / special.erfcx(-z.numpy() / np.sqrt(2))
         )
+
+
+def test_a_long_mixture_keeps_its_values_and_slopes_at_any_odds(device):
+    gaps = np.geomspace(1e-9, 1e200, 2000)
+    logs = np.stack([np.r_[-gaps, -np.ones(2000)], np.r_[-np.ones(2000), -gaps]])
+    leaf = torch.tensor(logs, device=device, requires_grad=True)
+    value = lk.mixture(*leaf, 0.5)
+    slopes = torch.autograd.grad(value.sum(), leaf)[0].cpu()
+    np.testing.assert_allclose(value.detach().cpu(), np.logaddexp(*logs) - np.log(2), rtol=1e-14)
+    np.testing.assert_allclose(slopes, special.softmax(logs, 0), rtol=1e-12, atol=1e-300)

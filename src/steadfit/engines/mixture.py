@@ -90,7 +90,10 @@ class Mixture:
     def _log_joint(self, u: Tensor) -> Tensor:
         origin, shift, inverse, log_norm = self._whitening
         z = torch.baddbmm(shift, inverse, u - origin).unflatten(1, (self.components, self.dim))
-        return torch.add(log_norm, z.square_().sum(2).log1p_(), alpha=-(self.dof + self.dim) / 2)
+        # log takes a third of the time of log1p.
+        return torch.add(
+            log_norm, z.square_().sum(2).add_(1).log_(), alpha=-(self.dof + self.dim) / 2
+        )
 
     def _step(self) -> int:
         elements = 2 * CACHE_ELEMENTS if self.means.is_cpu else GPU_ELEMENTS
