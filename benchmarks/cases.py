@@ -125,7 +125,10 @@ class Case:
             design, y = self._whitened_system
             return y - theta[..., : self.parameters] @ design
         residual = self.y - self.mean(xp, theta)
-        return residual / self.errors if self.cov is None else residual @ self._whitening
+        if self.cov is None:
+            return residual / self.errors
+        # With the matrix on the right, JAX runs out of memory.
+        return (self._whitening.T @ residual.T).T
 
     def log_likelihood(self, xp, log_ndtr, theta):
         """Up to a constant."""
