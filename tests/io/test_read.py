@@ -262,6 +262,9 @@ def test_a_remark_below_the_header_gives_no_units(read):
 
 def test_janskys_at_the_end_of_a_name(read):
     assert_allclose(read("x,y_Jy,e_mJy\n1,2,100\n", y="y_Jy", yerr="e_mJy").yerr, [0.1])
+    assert_allclose(read("x,Y_MJY,E_MJY\n1,2,3\n", y="y_mJy", yerr="e_mJy").yerr, [3])
+    with pytest.raises(InputError, match="cannot be scaled"):
+        read("x,Y_JY,E_MJY\n1,2,100\n", y="y_Jy", yerr="e_mJy")
     assert read("x,mag_K,e\n1,2,3\n", y="mag_K").y_unit is None
 
 

@@ -10,7 +10,7 @@ _FUNCTION = re.compile(r"(?i)(log|log10|lg|ln|exp|sqrt|sin|cos|tan|abs)$")
 _POSITION = re.compile(r"(?i)col([1-9]\d*)")
 _REMARK = re.compile(r"(?i)sig|σ|stat|sys|tot|rms|std|err|obs|up|low|plus|minus|%|^[-+±]$")
 # Only fluxes: the K of "mag_K" is a band.
-_JANSKY_SUFFIX = re.compile(r"_(?P<prefix>[munµ]?)[Jj]y$")
+_JANSKY_SUFFIX = re.compile(r"(?i)_(?P<prefix>[munµ]?)jy$")
 LONGEST_NAME = 200
 
 
@@ -75,7 +75,8 @@ def unit_in_name(name: str) -> Any:
     """The unit in a column's name, unless the brackets hold a remark: "error (1 sigma)"."""
     text = split_name(name)[1]
     if not text and (suffix := _JANSKY_SUFFIX.search(name)):
-        text = f"{suffix['prefix']}Jy"
+        # In capitals, milli could be mega. That stays an unknown unit, which scales to no other.
+        text = suffix["prefix"] + ("JY" if suffix["prefix"].isupper() else "Jy")
     unit = parse_unit(text)
     is_remark = _is_unknown(unit) and _REMARK.search(text)
     return None if is_remark or not re.search(r"[^\d\s.]", text) else unit
