@@ -101,3 +101,24 @@ def test_the_aic_of_a_posterior_ignores_a_tight_prior(prior):
 def test_a_prior_that_has_overflowed_is_named(prior):
     with pytest.raises(sf.InputError, match=r"slope.*float32"):
         sf.fit(line, DATA, priors={"slope": prior})
+
+
+@pytest.mark.parametrize("prior", [dist.HalfNormal(1e4), dist.Uniform(0.0, 10.0)])
+@pytest.mark.parametrize("model", [line, own_line])
+def test_an_optimum_just_inside_its_range_keeps_its_value_and_error(model, prior):
+    y = Y + (0.01 - np.polyfit(X, Y, 1)[0]) * X
+    fit = sf.optimize(model, sf.Data(X, y, 0.5), priors={"slope": prior})
+    assert fit.status == "ok"
+    assert float(fit.values["slope"]) == pytest.approx(0.01, rel=1e-3)
+    assert float(fit.errors["slope"]) == pytest.approx(0.5 / X.std() / len(X) ** 0.5, rel=1e-3)
+
+
+def test_resamples_that_end_on_a_bound_are_kept():
+    y = Y + (0.02 - np.polyfit(X, Y, 1)[0]) * X
+    data, options = sf.Data(X, y, 0.5), {"resamples": 1000, "seed": 0}
+    found = sf.bootstrap(line, data, priors={"slope": dist.Uniform(0.0, 10.0)}, **options)
+    rows = np.random.default_rng(0).integers(20, size=(4000, 20))
+    share = np.mean([np.polyfit(X[some], y[some], 1)[0] < 0 for some in rows])
+    assert found.diagnostics["degenerate"] == 0
+    on_bound = float((found.samples["slope"] < 1e-4).double().mean())
+    assert abs(on_bound - share) < 4.5 * np.sqrt(share * (1 - share) * (1 / 1000 + 1 / 4000))

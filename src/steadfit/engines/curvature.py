@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from steadfit.engines.optimizer import Optimum, scaled_eigen
+from steadfit.problem.priors import PriorSet
 from steadfit.problem.target import Target
 
 SINGULAR = 2e-14
@@ -13,6 +14,8 @@ SINGULAR = 2e-14
 FLAT_DROP = 0.02
 """Three standard errors from the top, ln L should have fallen by 4.5; this is no fall at all."""
 SATURATED = 40.0
+SLIDING = 30.0
+"""The error of a logarithm or logit is larger only where a climb was still nearing the edge."""
 
 
 class Spread(NamedTuple):
@@ -39,13 +42,33 @@ def spread(target: Target, optimum: Optimum, structure: Tensor | None = None) ->
     if irregular.any():
         # Far from a parabola, the covariance may not point along the flat direction.
         flat |= _probed(target, optimum, torch.diag_embed(errors), irregular)[0]
-    return Spread(root, loose | flat)
+    up, down = flat.unbind(1)
+    if flat.any():
+        side = up.double() - down.double()
+        loose |= (up | down) & ~_just_inside(target.priors, optimum.u[..., None], errors, side)
+    return Spread(root, loose)
+
+
+def _just_inside(priors: PriorSet, u: Tensor, errors: Tensor, flat_side: Tensor) -> Tensor:
+    """A top so near the end of a range that the density has no room to fall is still a top."""
+    probes = u + flat_side.unsqueeze(-1) * torch.tensor([0.0, SATURATED, 2 * SATURATED])
+    here, edge, beyond = priors.constrain(probes)[:, priors.free_rows].unbind(2)
+    ends = (beyond - edge).abs() < 1e-2 * (edge - here).abs()
+    return ends & ((errors < SLIDING) | ~on_edge(priors, u))
+
+
+def on_edge(priors: PriorSet, u: Tensor) -> Tensor:
+    """Pushed further, a parameter at the edge of its range stays put, and a runaway does not."""
+    probes = torch.cat([0 * u, u, u + SATURATED * u.sign()], 2)
+    middle, here, beyond = priors.constrain(probes)[:, priors.free_rows].unbind(2)
+    stays = (beyond - here).abs() <= 1e-2 * (beyond - middle).abs()
+    return priors.nonlinear & stays & (u[..., 0].abs() > 5)
 
 
 def _probed(
     target: Target, optimum: Optimum, steps: Tensor, chosen: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Along which of `steps` the density stays flat, and for which objects it is no parabola."""
+    """Where the density stays flat (objects, sides, steps), and for whom it is no parabola."""
     steps = torch.cat([steps, -steps], 2).nan_to_num(0.0, 0.0, 0.0)
     flat, irregular = chosen.unsqueeze(1).repeat(1, steps.shape[2]), torch.zeros_like(chosen)
     # Two distances, since one could land on a mirror image or on the next period.
@@ -54,7 +77,7 @@ def _probed(
             drop = drops(some, optimum.take(block), distance * steps[block])
             flat[block] &= drop < FLAT_DROP
             irregular[block] |= ((drop < 0.5) | (drop > 1000)).any(1)
-    return flat.view(len(flat), 2, -1).any(1), irregular
+    return flat.view(len(flat), 2, -1), irregular
 
 
 def drops(target: Target, optimum: Optimum, steps: Tensor) -> Tensor:

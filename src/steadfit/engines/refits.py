@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from steadfit.engines import resampling
-from steadfit.engines.curvature import inverse_root, spread
+from steadfit.engines.curvature import inverse_root, on_edge, spread
 from steadfit.engines.kinks import summit
 from steadfit.problem.autograd import derivative
 from steadfit.problem.curves import jacobian
@@ -102,7 +102,8 @@ class Refits:
             torch.tensor([name in names for name in free])
             for names in (resampled.curve.names, ["outlier_mean"], ["outlier_scale"])
         )
-        lost = ~optimum.converged | (loose & needed).any(1)
+        at_bound = on_edge(resampled.priors, optimum.u.unsqueeze(-1))
+        lost = ~optimum.converged | (loose & needed & ~at_bound).any(1)
         # A resample without outliers says nothing of their background, which may drift anywhere.
         # A scale that falls to zero is an answer: one outlier has no spread.
         grown = (self._parameters(optimum.u) > self._parameters(start))[resampled.priors.free_rows]

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from steadfit.data import anywhere
-from steadfit.engines.curvature import SATURATED, inverse_root, spread
+from steadfit.engines.curvature import inverse_root, on_edge, spread
 from steadfit.estimation.search import Found
-from steadfit.problem.priors import PriorSet
 from steadfit.problem.problem import Problem
 
 
@@ -50,7 +49,7 @@ def _solved(problem: Problem, found: Found) -> Solution:
     mixing = mixing if len(own) == count else mixing[:, own][..., own]
     at_bound, regular = loose, not anywhere(loose)
     if not regular:
-        at_bound = loose & _on_edge(priors, u)
+        at_bound = loose & on_edge(priors, u)
         root = root.masked_fill(at_bound.unsqueeze(-1), 0.0)
     public_root = slopes * root
     curve_root = torch.zeros(len(u), count, problem.dim)
@@ -66,11 +65,3 @@ def _solved(problem: Problem, found: Found) -> Solution:
         curve_root.masked_fill_(lost[:, : len(own)].any(1).view(-1, 1, 1), torch.nan)
         values = values.masked_fill(lost, torch.nan)
     return Solution(values, cov, theta, curve_root, at_bound.any(1), lost.any(1))
-
-
-def _on_edge(priors: PriorSet, u: Tensor) -> Tensor:
-    """Pushed further, a parameter at the edge of its range stays put, and a runaway does not."""
-    probes = torch.cat([0 * u, u, u + SATURATED * u.sign()], 2)
-    middle, here, beyond = priors.constrain(probes)[:, priors.free_rows].unbind(2)
-    stays = (beyond - here).abs() <= 1e-2 * (beyond - middle).abs()
-    return priors.nonlinear & stays & (u[..., 0].abs() > 5)
