@@ -35,8 +35,10 @@ POOR_MEDIAN = 3.0
 """So does a typical channel that misses it by this χ² for each term."""
 SOFTENING = 30.0
 """Up to so many σ, a channel's pull grows no weaker as it moves away."""
-LURED, SPENT = 0.3, 0.7
-"""Leverages: of a channel under a narrow feature, and of one that has a parameter to itself."""
+LURED = 0.3
+"""The leverage of a channel under a narrow feature."""
+LEFT_OVER = 2.5
+"""In standard deviations of the χ² of the other channels."""
 FLAGGED = 4.5
 """In σ: about where the likelihood gives a cell up."""
 ROBUST_ROUNDS = 20
@@ -116,13 +118,13 @@ class Scout(Target):
         excess = self.sums.per_channel(change).median(0).values - self.least
         change = change - change.mean(0)
         leverage = (change * self.sums.applied(change)).sum(1).mean(0) / self.variance
-        kept = (leverage < LURED) & (excess < FLAGGED**2 * self.variance * self.counts)
-        kept &= self.counts > 0
+        lured, flagged = leverage > LURED, excess > FLAGGED**2 * self.variance * self.counts
+        kept = ~(lured | flagged) & (self.counts > 0)
         expected = self.signal.terms * kept.sum()
-        left_over = excess[kept].sum() / self.variance > expected + 5 * (2 * expected).sqrt()
-        if not (leverage.max() > SPENT or (left_over and leverage.max() > LURED)):
-            return None
-        if 2 * kept.sum() < (self.counts > 0).sum():
+        surplus = (excess[kept].sum() / self.variance - expected) / (2 * expected).sqrt()
+        # What the model could take up instead is either faint, or flagged over several channels.
+        left_over = surplus > LEFT_OVER or (flagged[1:] & flagged[:-1]).any()
+        if not (lured.any() and left_over) or 2 * kept.sum() < (self.counts > 0).sum():
             return None
         other = copy.copy(self)
         other.sums = Quadratic(*(sums * kept for sums in self.sums))
