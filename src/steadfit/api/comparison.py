@@ -108,8 +108,7 @@ def _criteria_at_maximum(posterior: Posterior) -> Tensor | None:
     open ranges are widened while the maximum lies on an edge."""
     criteria = None
     for times in (OPEN_RANGE, OPEN_RANGE**2, OPEN_RANGE**3):
-        reach = {name: times * error.nan_to_num(1.0) for name, error in posterior.errors.items()}
-        if (best := _best_within(posterior, reach)) is None:
+        if (best := _best_within(posterior, times)) is None:
             break
         found = torch.stack([best.aic, best.bic])
         if criteria is not None and not (found < criteria - NO_GAIN).any():
@@ -120,14 +119,16 @@ def _criteria_at_maximum(posterior: Posterior) -> Tensor | None:
     return criteria
 
 
-def _best_within(posterior: Posterior, reach: dict[str, Tensor]) -> Estimate | None:
+def _best_within(posterior: Posterior, times: float) -> Estimate | None:
+    """The maximum likelihood, with open ranges closed so many `times` the errors away."""
     if posterior.model is None or posterior.data is None:
         return None
     priors: dict[str, Any] = dict(posterior.fixed)
     for name, ends in posterior.support.items():
         value = posterior.values[name].nan_to_num()
-        low = torch.where(ends["lower"].isfinite(), ends["lower"], value - reach[name])
-        high = torch.where(ends["upper"].isfinite(), ends["upper"], value + reach[name])
+        reach = times * posterior.errors[name].nan_to_num(1.0)
+        low = torch.where(ends["lower"].isfinite(), ends["lower"], value - reach)
+        high = torch.where(ends["upper"].isfinite(), ends["upper"], value + reach)
         priors[name] = torch.distributions.Uniform(low, high, validate_args=False)
     try:
         options = posterior.noise.options

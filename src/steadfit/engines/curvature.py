@@ -42,8 +42,8 @@ def spread(target: Target, optimum: Optimum, structure: Tensor | None = None) ->
     if irregular.any():
         # Far from a parabola, the covariance may not point along the flat direction.
         flat |= _probed(target, optimum, torch.diag_embed(errors), irregular)[0]
-    up, down = flat.unbind(1)
     if flat.any():
+        up, down = flat.unbind(1)
         side = up.double() - down.double()
         loose |= (up | down) & ~_just_inside(target.priors, optimum.u[..., None], errors, side)
     return Spread(root, loose)

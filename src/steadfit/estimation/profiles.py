@@ -50,16 +50,15 @@ def _intervals(
 ) -> dict[str, Tensor]:
     problem = exposed.flat(best.expand(-1, -1, 2))
     priors = problem.priors
-    start = priors.unconstrain(best[:, priors.free_rows])
+    guess = torch.cat([Starts(exposed, None).theta, best[:, len(exposed.curve.names) :]], 1)
     edge = torch.where(priors.nonlinear, LARGEST_LOGARITHM, 1e300).unsqueeze(1)
-    start = start.clamp(-edge, edge)
+    start, home = (
+        priors.unconstrain(theta[:, priors.free_rows]).clamp(-edge, edge) for theta in (best, guess)
+    )
     rows = [priors.free.index(name) for name in names]
     folded = [isinstance(exposed.flat_priors[name], Folded) for name in names]
     ends = start.repeat(1, 1, 2)
-    guess = best.clone()
-    guess[:, : len(exposed.curve.names)] = Starts(exposed, None).theta
-    home = priors.unconstrain(guess[:, priors.free_rows]).clamp(-edge, edge)[..., 0]
-    ends[:, rows] = profile_bounds(problem, start[..., 0], home, rows, folded, sigmas)
+    ends[:, rows] = profile_bounds(problem, start[..., 0], home[..., 0], rows, folded, sigmas)
     values = priors.named(ends)
     return {name: _rising(values[name]) for name in names}
 

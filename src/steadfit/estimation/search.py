@@ -60,7 +60,7 @@ def search(problem: Problem, starts: Starts) -> Found:
     start = starts.first(simple)
     if problem.noise.outliers and features.applies(problem) and not problem.periodic:
         simple = _without_spikes(problem, simple, start)
-    found = _from(problem, starts, simple, *_nearer(simple, start))
+    found = _from_start(problem, starts, simple, *_nearer(simple, start))
     if not problem.priors.rugged:
         return found
     before = found.optimum.value.clone()
@@ -70,7 +70,7 @@ def search(problem: Problem, starts: Starts) -> Found:
     return found
 
 
-def _from(
+def _from_start(
     problem: Problem, starts: Starts, simple: PlainProblem, start: Tensor, value: Tensor | None
 ) -> Found:
     if not isinstance(simple.curve, LinearCurve):
@@ -169,13 +169,11 @@ def _searched(whole: Whole, simple: PlainProblem, robust: Optimum | None) -> Fou
     found = _challenged(whole, optimum)
     before = optimum.value.clone()
     try_afresh_in_own_noise(problem, simple, optimum, starts)
-    _follow(simple, found, before)
     # Without outliers, features have been tried at the first optimum, and need not be again.
     elsewhere = problem.objects == 1 and (problem.noise.names or first.value > tried + GAIN)
     if problem.noise.outliers or elsewhere:
-        before = optimum.value.clone()
         try_features(problem, simple, optimum, starts, final_tolerance(problem))
-        _follow(simple, found, before)
+    _follow(simple, found, before)
     if problem.objects > 1:
         for only in open_to_aliases(problem, simple, optimum, starts).unsqueeze(1):
             _search_alone(whole, found, only)

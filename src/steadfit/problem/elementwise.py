@@ -128,8 +128,8 @@ class BaseTwo(TorchFunctionMode):
         return func(*args)
 
 
-def _is_shared(base: Any, exponent: Tensor) -> bool:
-    if not isinstance(base, Tensor) or base.dtype != exponent.dtype:
+def _is_shared(base: Tensor, exponent: Tensor) -> bool:
+    if base.dtype != exponent.dtype:
         return False
     sizes = zip(reversed(base.shape), reversed(exponent.shape), strict=False)
     return any(own == 1 and other >= 8 for own, other in sizes)

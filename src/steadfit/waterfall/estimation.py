@@ -89,9 +89,11 @@ def fit_baseline(
         step=start.step,
         skew=with_counts(None, start.step, start.noise, start.terms[:, 0]),
     )
-    if correlated == "frequency":
-        state = replace(state, jitter=measured_jitter(state.residuals(start.sample)))
-    z = state.residuals(start.sample).nan_to_num()
+    z = state.residuals(start.sample)
+    if correlated == "frequency" and (jitter := measured_jitter(z)):
+        state = replace(state, jitter=jitter)
+        z = state.residuals(start.sample)
+    z = z.nan_to_num()
     state = replace(
         state,
         excess=excess_variance(histograms(z, start.sample.valid.double(), correlated)),
@@ -132,10 +134,10 @@ def _maximised(state: Baseline, sums: Sums, start: Start, errors_given: bool) ->
 
 def _with_levels(state: Baseline, sums: Sums) -> tuple[Baseline, Tensor]:
     """The shared gain first, then what is left for each channel, and how many terms that took."""
-    slope = GAIN_SLOPE * state.gain.diff().square().mean().sqrt()
-    step = spline_step(sums.shared_normal[0], sums.shared_pull[0], state.gain, slope)
-    if state.basis.shapes is not None:  # they hold the gain's change, and would trade with it
-        step = torch.zeros_like(step)
+    step = torch.zeros_like(state.gain)
+    if state.basis.shapes is None:  # shapes hold the gain's change, and would trade with it
+        slope = GAIN_SLOPE * state.gain.diff().square().mean().sqrt()
+        step = spline_step(sums.shared_normal[0], sums.shared_pull[0], state.gain, slope)
     rows = state.basis.some(SOME_ROWS)
     design, change = state.design(rows), state.basis.curve(step, rows)
     identity = torch.eye(design.shape[1])

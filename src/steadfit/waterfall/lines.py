@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from steadfit import likelihoods
+from steadfit.problem.scales import midway_median
 
 REACHES = (1, 3, 7, 15)
 """How many channels on each side make a guess. Lines up to about half as wide are seen."""
@@ -59,6 +60,11 @@ class Lines(NamedTuple):
         even = likelihoods.gaussian(LINE_SIGMAS, 0.0, self.significance.new_ones(()))
         clean = likelihoods.gaussian(self.significance, 0.0, 1.0)
         return likelihoods.outlier_probability(clean, even, 0.5)
+
+
+def robust_spread(residuals: Tensor) -> Tensor:
+    """The σ of each column about zero, from its median size, ignoring NaN."""
+    return MAD_TO_SIGMA * midway_median(residuals.abs())
 
 
 def running_median(values: Tensor, reach: int) -> Tensor:

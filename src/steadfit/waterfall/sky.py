@@ -13,7 +13,7 @@ from torch import Tensor
 
 from steadfit.problem.scales import midway_median
 from steadfit.waterfall.blocks import Block
-from steadfit.waterfall.lines import MAD_TO_SIGMA
+from steadfit.waterfall.lines import robust_spread
 from steadfit.waterfall.smoothing import TimeBasis
 
 FEWEST_ROWS, FEWEST_CHANNELS, MOST_CHANNELS = 48, 16, 128
@@ -54,16 +54,12 @@ def changing_sky(basis: TimeBasis, block: Block, residuals: Tensor) -> Sky | Non
     smooth = _is_noise(left)
     if not smooth.double().mean() > MOST:
         return None
-    shapes = _shared(polynomials, own[smooth, 1:] / _spread(left)[smooth, None])
+    shapes = _shared(polynomials, own[smooth, 1:] / robust_spread(left)[smooth, None])
     if not shapes.shape[1]:
         return None
     terms, left = _robust_fits(polynomials @ shapes, data)
     # Each channel's own polynomial follows much of a solar burst too, but a few shapes do not.
     return Sky(shapes, terms, left) if _is_noise(left[:, some]).double().mean() > MOST else None
-
-
-def _spread(residuals: Tensor) -> Tensor:
-    return MAD_TO_SIGMA * midway_median(residuals.abs())
 
 
 def _excess(residuals: Tensor) -> Tensor:
@@ -74,7 +70,7 @@ def _excess(residuals: Tensor) -> Tensor:
 
 def _is_noise(residuals: Tensor) -> Tensor:
     """The channels that are white, and have no three rows together far out, as a burst's are."""
-    far = residuals.abs() > RUN_SIGMAS * _spread(residuals)
+    far = residuals.abs() > RUN_SIGMAS * robust_spread(residuals)
     return (_excess(residuals) < WHITE) & ~far.unfold(0, 3, 1).all(2).any(0)
 
 
@@ -99,11 +95,11 @@ def _robust_fits(columns: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
     )
     # Spikes are left out from the start, since one of any height would sway the first fit.
     around = torch.stack([data.roll(1, 0), data, data.roll(-1, 0)]).nanmedian(0).values
-    weight = ((data - around).abs() <= 10 * _spread(data.diff(dim=0))).double()
+    weight = ((data - around).abs() <= 10 * robust_spread(data.diff(dim=0))).double()
     for _ in range(ROBUST_ROUNDS):
         pull = (weight * (data - design @ terms.T).nan_to_num()).T @ design
         normal = (weight.T @ products).unflatten(1, ridge.shape) + ridge
         terms = terms + torch.linalg.solve_ex(normal, pull).result
         residuals = data - design @ terms.T
-        weight = (1 + (residuals / (4 * _spread(residuals))).square()).pow(-2).nan_to_num()
+        weight = (1 + (residuals / (4 * robust_spread(residuals))).square()).pow(-2).nan_to_num()
     return terms, residuals

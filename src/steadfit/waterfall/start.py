@@ -12,7 +12,7 @@ from steadfit.errors import InputError
 from steadfit.problem.scales import midway_median
 from steadfit.waterfall.blocks import Block
 from steadfit.waterfall.cells import Cells
-from steadfit.waterfall.lines import MAD_TO_SIGMA, jumps, running_median
+from steadfit.waterfall.lines import jumps, robust_spread, running_median
 from steadfit.waterfall.skewness import count_step
 from steadfit.waterfall.sky import changing_sky
 from steadfit.waterfall.smoothing import (
@@ -87,7 +87,7 @@ def first_guess(cells: Cells, basis: TimeBasis) -> Start:
 
 def _centre_and_spread(data: Tensor) -> tuple[Tensor, Tensor]:
     centre = midway_median(data)
-    return centre, MAD_TO_SIGMA * midway_median((data - centre).abs())
+    return centre, robust_spread(data - centre)
 
 
 def _resolution(block: Block, spread: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
