@@ -242,6 +242,20 @@ class _LogAddExp(torch.autograd.Function):
         return first * lead.sigmoid() + second * (-lead).sigmoid()
 
 
+class _TotalLogAddExp(_LogAddExp):
+    """The same, summed over the first axis."""
+
+    @staticmethod
+    def forward(first: Tensor, second: Tensor) -> Tensor:
+        # Each factor is at most 2, so a thousand of them can share one logarithm.
+        top, factors = _larger_and_factor(first, second)
+        return sum((some.prod(0).log_() for some in factors.split(1000)), top.sum(0))
+
+    @staticmethod
+    def jvp(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+        return _LogAddExp.jvp(ctx, first, second).sum(0)
+
+
 def _log_add(first: Tensor, second: Tensor) -> Tensor:
     if first.requires_grad or second.requires_grad:
         return _LogAddExp.apply(first, second)
@@ -249,12 +263,20 @@ def _log_add(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _bare_log_add(first: Tensor, second: Tensor) -> Tensor:
-    """The samplers' inner loop. On a CPU, exp2 and log are far quicker than exp and log1p."""
     if not _in_bulk(first):
         return torch.logaddexp(first, second)
+    top, factor = _larger_and_factor(first, second)
+    return factor.log_().add_(top)
+
+
+def _larger_and_factor(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The larger of two logarithms, and the factor by which the sum of both numbers exceeds it.
+
+    The samplers' inner loop. On a CPU, exp2 and log are far quicker than exp and log1p.
+    """
     top = torch.maximum(first, second)
     gap = torch.minimum(first, second).sub_(top).mul_(1 / math.log(2)).nan_to_num_()
-    return gap.clamp_min_(-200).exp2_().add_(1).log_().add_(top)
+    return top, gap.clamp_min_(-200).exp2_().add_(1)
 
 
 def _joint(log_good: Value, log_bad: Value, fraction: Value) -> tuple[Tensor, Tensor]:
@@ -266,6 +288,13 @@ def _joint(log_good: Value, log_bad: Value, fraction: Value) -> tuple[Tensor, Te
 def mixture(log_good: Value, log_bad: Value, fraction: Value) -> Tensor:
     r"""Two components with the flag summed out: :math:`\ln [(1 - P) p_{fg} + P p_{bg}]`."""
     return _log_add(*_joint(log_good, log_bad, fraction))
+
+
+def mixture_total(log_good: Tensor, log_bad: Tensor, fraction: Tensor) -> Tensor:
+    """`mixture`, summed over the *first* axis."""
+    if not _in_bulk(log_good):
+        return mixture(log_good, log_bad, fraction).sum(0)
+    return _TotalLogAddExp.apply(*_joint(log_good, log_bad, fraction))
 
 
 def flagged(log_good: Value, log_bad: Value, fraction: Value, q: Tensor) -> Tensor:

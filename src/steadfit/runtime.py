@@ -43,6 +43,11 @@ class _Progress:
 
 _progress = _Progress()
 
+# glibc hands freed memory back to the system, and then faults it in again page by page, which can
+# triple the time of a likelihood. Once a large block has been freed, it keeps twice that much
+# (M_MMAP_THRESHOLD in mallopt(3)). This block is never touched, so it takes no memory itself.
+torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
 
 def progress(stage: str, fraction: float) -> None:
     """Report how much of a stage is done. `TQDM_DISABLE=1` in the environment hides the bar."""

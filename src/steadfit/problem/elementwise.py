@@ -1,6 +1,5 @@
 """Recognising a model that treats every number alone, and so can simply be broadcast."""
 
-import math
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
@@ -95,41 +94,3 @@ def trace(
         return None
     work = sum(result.numel() for result in tracer.results) / len(x)
     return Trace(max(work, 1.0), tracer.periodic.intersection(free))
-
-
-class BaseTwo(TorchFunctionMode):
-    """Takes exponentials through `exp2`, for large CPU tensors.
-
-    That is two to five times faster, and ten times where the result underflows, as it does in the
-    wings of every Gaussian line. The exponent is rounded once more, and nothing else changes.
-    With `powers`, so are those of a tensor; that looks at its values, which `vmap` does not allow.
-    """
-
-    def __init__(self, powers: bool) -> None:
-        super().__init__()
-        self.powers = powers
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if kwargs or name not in ("exp", "pow", "__rpow__"):
-            return func(*args, **(kwargs or {}))
-        base, exponent = (math.e, *args) if name == "exp" else args[:: 1 if name == "pow" else -1]
-        if not isinstance(exponent, Tensor) or exponent.dtype != torch.float64:
-            return func(*args)
-        if isinstance(base, int | float) and 0 < base < math.inf and base != 1:
-            return (exponent * math.log2(base)).exp2_()
-        # A base that is x alone is small beside the result, so its logarithm costs little.
-        if self.powers and isinstance(base, Tensor) and _is_shared(base, exponent):
-            logarithm = base.log2()
-            if (logarithm.sum() + exponent.sum()).isfinite():
-                return (exponent * logarithm).exp2_()
-        return func(*args)
-
-
-def _is_shared(base: Tensor, exponent: Tensor) -> bool:
-    if base.dtype != exponent.dtype:
-        return False
-    sizes = zip(reversed(base.shape), reversed(exponent.shape), strict=False)
-    return any(own == 1 and other >= 8 for own, other in sizes)

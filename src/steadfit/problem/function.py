@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from steadfit.errors import InputError
-from steadfit.problem.elementwise import BaseTwo, trace
+from steadfit.problem.arithmetic import Quicker
+from steadfit.problem.elementwise import trace
 from steadfit.problem.signature import model_name
 from steadfit.problem.watch import Watch
 
@@ -62,8 +63,10 @@ class ModelFunction:
     """All elements computed by one call, for each element of the output."""
 
     def __post_init__(self) -> None:
-        # Not a field, and so not saved: the function given to `load` may be written another way.
+        # Not fields, and so not saved: the function given to `load` may be written another way.
         self.elementwise = False
+        self.any_layout = False
+        """Whether it is known not to depend on how its tensors lie in memory."""
 
     def broadcast(self, x: Tensor, values: Sequence[Tensor]) -> Tensor:
         """An `elementwise` model, for a tensor of each parameter that broadcasts against x."""
@@ -73,7 +76,8 @@ class ModelFunction:
             return self.function(x, **named)
 
     def _arithmetic(self, x: Tensor, outputs: int, powers: bool = False) -> AbstractContextManager:
-        return BaseTwo(powers) if outputs * self.size >= BULK and x.is_cpu else nullcontext()
+        bulk = outputs * self.size >= BULK and x.is_cpu
+        return Quicker(powers, self.any_layout) if bulk else nullcontext()
 
     def once(
         self, inputs: Sequence[Tensor], values: Tensor | Sequence[Tensor], batch: int = 1
@@ -135,7 +139,7 @@ class ModelFunction:
 
     def probe(self, inputs: Sequence[Tensor], values: Tensor, shape: tuple[int, ...]) -> None:
         """Find out how the model can be run, from a few trial `values` (parameters, draws)."""
-        self.elementwise = False
+        self.elementwise = self.any_layout = False
         if (
             len(inputs) == 1
             and inputs[0].shape == shape
@@ -240,7 +244,7 @@ class ModelFunction:
     def _watch(self, inputs: Sequence[Tensor], values: Tensor, output: Tensor) -> None:
         best = int(output.flatten(1).isfinite().sum(1).argmax())
         leaves = [value.clone().requires_grad_() for value in values[:, best]]
-        watch = Watch()
+        watch, finished = Watch(), True
         try:
             with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
                 with watch:
@@ -252,10 +256,12 @@ class ModelFunction:
                     self.periodic = tuple(name for name, slope in pairs if slope is not None)
                 slopes = torch.autograd.grad(result.sum(), leaves, allow_unused=True)
         except (RuntimeError, ArithmeticError, ValueError):
-            slopes = (None,) * len(leaves)  # type: ignore[assignment]
+            slopes, finished = (None,) * len(leaves), False  # type: ignore[assignment]
         self.size = max(watch.largest // output[0].numel(), 1)
         self.work = max(watch.total / output[0].numel(), 1.0)
         self.differentiable = not watch.cut
+        # Only under vmap is it certain that one call has shown every branch.
+        self.any_layout = self.mode == "vmap" and finished and watch.viewed < len(inputs[0])
         # A parameter with no gradient is harmless if it has no effect, but a step's position has.
         for row, slope in enumerate(slopes):
             if slope is None and self.names[row] not in self.constants:

@@ -176,18 +176,28 @@ def summed(parts: Components, values: dict[str, Tensor]) -> Tensor:
     return terms if parts.x is None else terms + parts.x
 
 
-def annealed(parts: Components, values: dict[str, Tensor], beta: Tensor | None) -> Tensor:
-    """`summed`, with the components tempered separately and outliers let in gradually.
+def summed_total(rows: Observations, parts: Components, values: dict[str, Tensor]) -> Tensor:
+    """The sum of `summed` over the points."""
+    if parts.bad is None or rows.weight is not None:
+        return rows.total(summed(parts, values))
+    of_y = likelihoods.mixture_total(parts.good, parts.bad, values["outlier_fraction"])
+    return of_y if parts.x is None else of_y + rows.total(parts.x)
+
+
+def annealed(
+    parts: Components, values: dict[str, Tensor], beta: Tensor | None
+) -> tuple[Components, dict[str, Tensor]]:
+    """The components tempered separately, with outliers let in gradually; none without a `beta`.
 
     Tempering the whole mixture would first favour calling every point an outlier, and from there
     nothing leads a curve back to precise data. This way the curve closes in on the data, and
     releases the points that stay far from it.
     """
     if beta is None or parts.bad is None:
-        return parts.good if parts.x is None else parts.good + parts.x
-    fraction = values["outlier_fraction"] * beta.sqrt()
-    terms = likelihoods.mixture(beta * parts.good, beta * parts.bad, fraction)
-    return terms if parts.x is None else terms + beta * parts.x
+        return parts._replace(bad=None), values
+    log_x = None if parts.x is None else beta * parts.x
+    parts = parts._replace(good=beta * parts.good, bad=beta * parts.bad, x=log_x)
+    return parts, values | {"outlier_fraction": values["outlier_fraction"] * beta.sqrt()}
 
 
 def _uniform_background(rows: Observations) -> Tensor:

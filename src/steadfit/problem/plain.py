@@ -36,6 +36,9 @@ class PlainProblem(Problem):
         residual = self.rows.rotated(self.rows.y - self.curve_at(self.priors.constrain(u))[0])
         return self.rows.terms(residual, self._extra(residual))
 
+    def log_likelihood(self, u: Tensor) -> Tensor:
+        return self.rows.total(self.terms(u))
+
     def hessian(self, u: Tensor, jacobian: bool = False) -> tuple[Tensor, Tensor]:
         """The gradient at u (objects, dim), and JᵀWJ plus the curvature of the prior."""
         return newton.summed(PlainProblem._normal_equations, self, u, jacobian, concave=True)

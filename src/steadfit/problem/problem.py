@@ -2,9 +2,8 @@
 
 import copy
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Self
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from steadfit import likelihoods
 from steadfit.problem import consensus, features, newton, phases, placement, stranded
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
-from steadfit.problem.noise import Components, Noise, annealed, summed
+from steadfit.problem.noise import Components, Noise, annealed, summed, summed_total
 from steadfit.problem.objects import pick
 from steadfit.problem.observations import Observations
 from steadfit.problem.priors import PriorSet
@@ -62,9 +61,9 @@ class Problem(Target):
     pointwise: bool = True
     """Whether the curve at one x depends on that x alone, so that the points can be split up."""
     unimodal: bool = False
-    combine: Callable[[Components, dict[str, Tensor]], Tensor] = field(default=summed, repr=False)
+    is_bridge: bool = False
     beta: Tensor | None = None
-    """How far `combine` has annealed the mixture; None for all the way."""
+    """How far a bridge has `annealed` the mixture."""
     _parts: Sequence["Problem"] | None = field(default=None, repr=False)
 
     @property
@@ -132,11 +131,15 @@ class Problem(Target):
 
     def terms(self, u: Tensor) -> Tensor:
         """Each point's log likelihood, (points, objects, draws)."""
+        return summed(*self._mixture(u))
+
+    def _mixture(self, u: Tensor) -> tuple[Components, dict[str, Tensor]]:
         theta, values = self.split(u)
-        return self.combine(self.components(theta, values), values)
+        parts = self.components(theta, values)
+        return annealed(parts, values, self.beta) if self.is_bridge else (parts, values)
 
     def log_likelihood(self, u: Tensor) -> Tensor:
-        return self.rows.total(self.terms(u))
+        return summed_total(self.rows, *self._mixture(u))
 
     def hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
         linear = isinstance(self.curve, LinearCurve) and all(self.priors.affine[: self.curve_dim])
@@ -266,7 +269,7 @@ class Problem(Target):
         if not self.noise.outliers:
             return None
         bridge = self.changed(self.rows)
-        bridge.combine, bridge.beta = partial(annealed, beta=beta), beta
+        bridge.is_bridge, bridge.beta = True, beta
         return bridge
 
     def select(self, objects: Tensor) -> Self:

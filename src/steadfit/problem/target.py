@@ -15,6 +15,8 @@ IMPOSSIBLE = -1e300
 
 CACHE_ELEMENTS = 2**16
 """Temporaries of this many float64 numbers stay in a core's cache."""
+CHUNK_ELEMENTS = 2**18
+"""A likelihood is dozens of operations, and on fewer numbers the time goes on calling them."""
 
 GPU_ELEMENTS = 2**24
 COSTLY = 2e4
@@ -159,7 +161,7 @@ class Target:
         """Slices of the draws that are quick to evaluate and small in memory."""
         objects, _, draws = u.shape
         if u.is_cpu:
-            step = CACHE_ELEMENTS // (objects * self.size)
+            step = CHUNK_ELEMENTS // (objects * self.size)
             # Torch vectorises along the last axis longer than one, so that must not be short.
             if self.size > 16384 or (draws < 16 and objects * self.size > 2048):
                 step = 1

@@ -21,10 +21,13 @@ class Watch(TorchFunctionMode):
 
     EXPORTS = frozenset({"item", "__float__", "tolist", "numpy", "__array__", "__dlpack__"})
     CUTS = EXPORTS | {"detach", "tensor"}
+    VIEWS = ("view", "as_strided", "reshape", "flatten", "ravel", "contiguous", "stride")
 
     def __init__(self) -> None:
         super().__init__()
         self.largest = self.total = 0
+        self.viewed = 0
+        """The size of the largest tensor given to an operation that depends on its layout."""
         self.cut = self.exported = False
         """Whether a gradient was lost, and whether any value was taken out of torch."""
         self.phases: list[Tensor] = []
@@ -39,6 +42,8 @@ class Watch(TorchFunctionMode):
         if name in self.CUTS or rebuilds:
             self.cut |= _tracked(args)
         tensors = [arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Tensor)]
+        if name.startswith(self.VIEWS) and tensors and tensors[0].squeeze().ndim > 1:
+            self.viewed = max(self.viewed, tensors[0].numel())
         rotates = name == "exp" and any(tensor.is_complex() for tensor in tensors)
         if is_periodic(name) or rotates:
             self.phases += [tensor for tensor in tensors if tensor.requires_grad]
