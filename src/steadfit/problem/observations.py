@@ -206,13 +206,7 @@ def observe(
     With `diagonalise`, a covariance is rotated rather than whitened, so that scatter can be added.
     With `every_x`, a point that lacks only its y stays, for a model that needs its neighbours.
     """
-    valid, kept = torch.atleast_2d(data.valid), None
-    x = data.x if data.x_per_object else data.x.unsqueeze(0)
-    if anywhere(~valid):
-        placed = x.isfinite().reshape(*x.shape[:2], -1).all(2) if every_x else valid
-        kept = placed.any(0).nonzero().squeeze(1)
-        valid, x = valid[:, kept], x[:, kept]
-        x = _filled(x, placed[:, kept]) if data.x_per_object else x
+    x, valid, kept = kept_points(data, every_x)
     complete = kept is None or bool(valid.all())
 
     def laid_out(values: Tensor, fill: float | Tensor = 0.0) -> Tensor:
@@ -252,6 +246,18 @@ def observe(
         else:
             _whiten(rows, _root(cov, present) if root is None else root.reshape(cov.shape))
     return rows, x, kept
+
+
+def kept_points(data: Data, every_x: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The x that a model is given, which of them are valid, and their indices unless all are."""
+    valid = torch.atleast_2d(data.valid)
+    x = data.x if data.x_per_object else data.x.unsqueeze(0)
+    if not anywhere(~valid):
+        return x, valid, None
+    placed = x.isfinite().reshape(*x.shape[:2], -1).all(2) if every_x else valid
+    kept = placed.any(0).nonzero().squeeze(1)
+    x = _filled(x[:, kept], placed[:, kept]) if data.x_per_object else x[:, kept]
+    return x, valid[:, kept], kept
 
 
 def _filled(x: Tensor, valid: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from steadfit.data import Data, anywhere
 from steadfit.errors import InputError
 from steadfit.problem.noise import Noise
 from steadfit.problem.objects import pick_distribution
+from steadfit.problem.observations import kept_points
 from steadfit.results import formatting
 from steadfit.results.intervals import ONE_SIGMA, Interval, quantiles, tails
 from steadfit.results.new_points import abscissa, given_errors, typical_errors
@@ -84,7 +85,10 @@ class Result:
                 variance = given_errors(yerr, self.data, shape, x.shape[1]).square()
             elif measurement:
                 variance = typical_errors(self.data, x.shape[1]).square()
-            prediction = self.predictor.predict(x, level, variance)
+            predictor = self.predictor
+            if self.data is not None and not predictor.curve.pointwise:
+                predictor = predictor.away_from(kept_points(self.data, every_x=True)[0], x)
+            prediction = predictor.predict(x, level, variance)
         return Prediction(*(tensor.reshape(shape) for tensor in prediction))
 
     def plot(

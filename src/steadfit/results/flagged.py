@@ -104,7 +104,10 @@ class Flagged(Posterior):
             )
         with scoped(self.x.device, seed=0):
             x = as_tensor(x, "x", self.x.device)
-            prediction = self.predictor.predict(x.reshape(1, -1), level, None)
+            predictor, row = self.predictor, x.reshape(1, -1)
+            if not predictor.curve.pointwise:
+                predictor = predictor.away_from(self.x.unsqueeze(0), row)
+            prediction = predictor.predict(row, level, None)
         return Prediction(*(values.reshape(x.shape) for values in prediction))
 
     def observed(self) -> dict[str, Tensor | None]:
