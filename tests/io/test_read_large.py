@@ -1,5 +1,7 @@
 """Large text tables go through Arrow, and must mean what small ones do."""
 
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -76,3 +78,12 @@ def test_a_column_that_was_not_asked_for_is_still_checked(tmp_path):
     path.write_text("name,x,y,y_ul,note\na,1,2,,\n,,,,\n,,,,unseen\nb,2,,3,\n")
     assert "'y_ul' seems to mark limits" in outcome(path, True)
     assert outcome(path, True, ignore="y_ul").startswith("[[1, 2, 3], [1.0, nan, 2.0]")
+
+
+def test_a_long_table_of_numbers_is_read_without_importing_pandas(tmp_path):
+    path = tmp_path / "long.csv"
+    path.write_text("x,y\n" + "".join(f"{k},{k / 7}\n" for k in range(30_000)))
+    script = "import sys, steadfit as sf; sf.read(sys.argv[1], x='x', y='y'); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, check=True)
+    modules = done.stdout.split()
+    assert b"pyarrow" in modules and b"pandas" not in modules

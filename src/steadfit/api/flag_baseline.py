@@ -12,6 +12,7 @@ from steadfit.errors import InputError
 from steadfit.results.flagged import Flagged
 from steadfit.results.posterior import summarise
 from steadfit.waterfall import chain
+from steadfit.waterfall.approach import USUAL_DRAWS
 from steadfit.waterfall.estimation import fit_baseline
 from steadfit.waterfall.lines import FEWEST_CHANNELS, bands
 from steadfit.waterfall.spectra import Spectra
@@ -38,14 +39,12 @@ def flag_without_model(request: Request) -> Flagged:
     state, samples = fit.baseline, {}
     if cells.arrays.yerr is None:
         typical = state.noise[cells.counts > 0].nanmedian()
-        samples["scatter"] = (
-            typical * _relative(torch.tensor(cells.used / 2), request.draws).rsqrt()
-        )
+        samples["scatter"] = typical * _relative(torch.tensor(cells.used / 2), request).rsqrt()
     if fraction is None:
-        samples["outlier_fraction"] = state.fraction * _relative(fit.lone, request.draws)
+        samples["outlier_fraction"] = state.fraction * _relative(fit.lone, request)
     if request.correlated:
         share = 1 - chain.stationary(state.matrix)[0, 0]
-        samples["extended_fraction"] = share * _relative(fit.runs, request.draws)
+        samples["extended_fraction"] = share * _relative(fit.runs, request)
     return _result(
         request,
         samples,
@@ -68,9 +67,9 @@ def _checked(request: Request) -> Tensor | None:
     return None if fraction is None else fraction.reshape(())
 
 
-def _relative(count: Tensor, draws: int) -> Tensor:
+def _relative(count: Tensor, request: Request) -> Tensor:
     """The posterior of a rate that was estimated from `count` events, over that estimate."""
-    return Gamma(count + 0.5, count + 0.5).sample((draws,))
+    return Gamma(count + 0.5, count + 0.5).sample((request.draws or USUAL_DRAWS,))
 
 
 def _by_spectrum(request: Request) -> Flagged:
@@ -84,7 +83,7 @@ def _by_spectrum(request: Request) -> Flagged:
     spectra = Spectra(bands(request.x))
     fields = request.described(spectra.probability, spectra.background, spectra.roughness)
     count = request.cells.reduce(spectra.expected_lines)
-    rate = (count + 0.5) / (request.cells.used + 1) * _relative(count, request.draws)
+    rate = (count + 0.5) / (request.cells.used + 1) * _relative(count, request)
     return _result(request, {"outlier_fraction": rate}, fields, {}, None, {})
 
 
@@ -97,7 +96,8 @@ def _result(
     fixed: dict[str, Tensor],
 ) -> Flagged:
     """The baseline is a best fit, so the samples are conditional on it and there is no evidence."""
-    draws = torch.stack(list(samples.values())) if samples else torch.zeros(0, request.draws)
+    count = request.draws or USUAL_DRAWS
+    draws = torch.stack(list(samples.values())) if samples else torch.zeros(0, count)
     summary = summarise(list(samples), draws)
     return Flagged(
         model_name="a flexible baseline",
@@ -105,7 +105,7 @@ def _result(
         **summary,
         **fields,
         map=dict(summary["values"]),
-        ess=torch.tensor(float(request.draws)),
+        ess=torch.tensor(float(count)),
         log_evidence=torch.tensor(math.nan),
         log_evidence_error=torch.tensor(math.nan),
         diagnostics=diagnostics | {"method": "baseline", "seed": request.seed},

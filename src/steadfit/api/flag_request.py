@@ -26,7 +26,7 @@ class Request:
     form: str
     correlated: str | None
     method: str
-    draws: int
+    draws: int | None
     seed: int
 
     def checked_priors(self, names: tuple[str, ...]) -> dict[str, Prior]:

@@ -21,7 +21,6 @@ from steadfit.waterfall.blocks import Arrays
 from steadfit.waterfall.cells import Cells, aligned
 
 METHODS = ("auto", "averaged", "full")
-DEFAULT_DRAWS = 3000
 MOST_DRAWS = 10**7
 
 
@@ -39,7 +38,7 @@ def flag(
     form: str = "mixture",
     correlated: bool | str | None = None,
     method: str = "auto",
-    draws: int = DEFAULT_DRAWS,
+    draws: int | None = None,
     seed: int | None = None,
     device: str | torch.device | None = None,
 ) -> Flagged:
@@ -64,7 +63,7 @@ def flag(
             faint, extended interference. The default is False with a model, and True without.
         method: "auto" folds the sum over time, and checks the fold. "averaged" reweights from the
             time-averaged data. "full" sums over every cell. All give one posterior.
-        draws: How many samples to return.
+        draws: How many samples to return; by default 10,000, or down to 3,000 where they are costly.
         seed: Makes the result repeatable on one machine.
         device: Where to compute; by default, where the waterfall is.
 
@@ -80,7 +79,7 @@ def flag(
     if device is None:
         device = waterfall.device if isinstance(waterfall, Tensor) else "cpu"
     device, seed = resolve_device(device), resolve_seed(seed)
-    draws = whole_number("draws", draws, 10, MOST_DRAWS)
+    draws = None if draws is None else whole_number("draws", draws, 10, MOST_DRAWS)
     waterfall, gain, yerr, mask = map(decoded, (waterfall, gain, yerr, mask))
     with scoped(device, seed):
         yerr, width = (

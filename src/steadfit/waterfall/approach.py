@@ -20,6 +20,7 @@ from steadfit.waterfall.likelihood import PRIOR_CELLS, Tally
 from steadfit.waterfall.search import GOOD_EFFICIENCY, Guide, efficiency
 
 PARTICLES = 1024
+FEWEST_DRAWS, USUAL_DRAWS = 3000, 10_000
 LOST = 30.0
 """A posterior whose top lies this far below a point already seen has missed the solution."""
 NEAR_TOP = 0.05
@@ -81,8 +82,9 @@ def approach(target: Target, guide: Guide, tally: Tally) -> tuple[Population, st
     return temper(Path(target, _Stated(target.priors, proposal)), population), "tempering"
 
 
-def sample_from(target: Target, population: Population, draws: int) -> Draws:
+def sample_from(target: Target, population: Population, draws: int | None) -> Draws:
     """Posterior draws. A sampler that starts again from the priors must find its way back."""
+    draws = draws or min(max(sampling.default_draws(target), FEWEST_DRAWS), USUAL_DRAWS)
     seen = target.log_density(population.u[..., :8]).max()
     result = sampling.sample(
         target, "auto" if target.cost < COSTLY else "reweight", draws, population

@@ -51,7 +51,7 @@ class Inferred(NamedTuple):
     diagnostics: dict[str, Any]
 
 
-def infer(full: WaterfallTarget, own: PriorSet | None, method: str, draws: int) -> Inferred:
+def infer(full: WaterfallTarget, own: PriorSet | None, method: str, draws: int | None) -> Inferred:
     """`own` holds the priors of the model's parameters, or is None if all of them are fixed."""
     if method == "averaged":
         return _averaged(full, own, draws)
@@ -61,7 +61,9 @@ def infer(full: WaterfallTarget, own: PriorSet | None, method: str, draws: int) 
     return _over_modes(full, starts, draws, folds)
 
 
-def _over_modes(full: WaterfallTarget, starts: list[Start], draws: int, folds: bool) -> Inferred:
+def _over_modes(
+    full: WaterfallTarget, starts: list[Start], draws: int | None, folds: bool
+) -> Inferred:
     """Sample from each start at each noise level, and keep the modes that hold any evidence."""
     found = [
         (_folded(full, guide, level, draws) if folds else None) or _full(full, guide, level, draws)
@@ -129,14 +131,14 @@ def _rivals(full: WaterfallTarget, guide: Guide, tally: Tally) -> Tensor:
     return start
 
 
-def _full(full: WaterfallTarget, guide: Guide, tally: Tally, draws: int) -> Inferred:
+def _full(full: WaterfallTarget, guide: Guide, tally: Tally, draws: int | None) -> Inferred:
     for _ in range(2):
         tally = full.tally(full.point(_centre(full, guide, tally)))
     population, route = approach(full, guide, tally)
     return Inferred(sample_from(full, population, draws), full, "full", {"route": route})
 
 
-def _averaged(full: WaterfallTarget, own: PriorSet | None, draws: int) -> Inferred:
+def _averaged(full: WaterfallTarget, own: PriorSet | None, draws: int | None) -> Inferred:
     """Sample the averaged likelihood, and reweight its draws to the full one.
 
     In one step the weights collapse, since only the model's parameters carry over: averaged data
@@ -146,7 +148,7 @@ def _averaged(full: WaterfallTarget, own: PriorSet | None, draws: int) -> Inferr
     fast = time_averaged(full)
     guide, tally = _scouted(fast, own)[0]
     fewest, most = ONE_STEP_DRAWS
-    first = _full(fast, guide, tally, max(draws, most)).draws
+    first = _full(fast, guide, tally, max(draws or 0, most)).draws
     count = int(min(max(ONE_STEP_BUDGET / full.cost, fewest), most))
     some = first.u[..., torch.randperm(first.u.shape[2])[:count]]
     slow = full.likelihood(some)
@@ -165,7 +167,9 @@ def _averaged(full: WaterfallTarget, own: PriorSet | None, draws: int) -> Inferr
     return result._replace(method="averaged", diagnostics=diagnostics | result.diagnostics)
 
 
-def _folded(full: WaterfallTarget, guide: Guide, tally: Tally, draws: int) -> Inferred | None:
+def _folded(
+    full: WaterfallTarget, guide: Guide, tally: Tally, draws: int | None
+) -> Inferred | None:
     """Fold, sample and check. If the check fails, fold again about the posterior, and then with
     more cells kept whole. None means that folding would save nothing."""
     centre, exact = _centre(full, guide, tally), FIRST_EXACT_CELLS

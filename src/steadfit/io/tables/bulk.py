@@ -79,7 +79,7 @@ def _type_of(at: int, sample: list[list[str]], decimal: str) -> pa.DataType:
 
 def _numbers(cells: pa.Array, markers: Sequence[str], decimal: str) -> Parsed | None:
     if cells.type != pa.string():
-        return cells.to_numpy(zero_copy_only=False), np.zeros(len(cells), np.int8)
+        return _to_numpy(cells), np.zeros(len(cells), np.int8)
     for digits, signs in _readings(cells, markers):
         values = _cast(digits if decimal == "." else _with_marks_swapped(digits), pa.float64())
         if values is not None:
@@ -106,9 +106,15 @@ def _readings(text: pa.Array, markers: Sequence[str]) -> Iterator[tuple[pa.Array
 def _cast(text: Any, kind: pa.DataType) -> np.ndarray | None:
     try:
         text[:TRIAL_CELLS].cast(kind)  # Arrow words an error for every bad cell, which is slow
-        return text.cast(kind).to_numpy(zero_copy_only=False)
+        return _to_numpy(text.cast(kind))
     except pa.ArrowInvalid:
         return None
+
+
+def _to_numpy(numbers: Any) -> np.ndarray:
+    """Arrow's own conversion imports pandas, which takes as long as reading a million rows."""
+    whole = isinstance(numbers, pa.Array) and not numbers.null_count
+    return np.from_dlpack(numbers) if whole else numbers.to_numpy(zero_copy_only=False)
 
 
 def _mask(condition: Any) -> np.ndarray:
