@@ -432,3 +432,22 @@ def test_a_transmitter_does_not_lure_the_model_from_a_faint_wide_line():
     post = sf.flag(trough, x, data, priors={k: Uniform(*v) for k, v in ranges.items()}, seed=0)
     assert abs(post.values["centre"] - 40) < 4.5 * post.errors["centre"] < 1
     assert post.flags.all(0).nonzero().flatten().tolist() == [12]
+
+
+@pytest.mark.parametrize("seed", [2, 4])
+def test_a_fold_does_not_suppress_one_of_two_equal_lines(seed):
+    """The data are mirrored, so each line has exactly half of the posterior."""
+
+    def line(x, centre, height):
+        return 1 + height * torch.exp(-0.5 * ((x - centre) / 0.1) ** 2)
+
+    x = np.linspace(0, 10, 150)
+    half = line(torch.tensor(x[:75]), 2.5, 0.6) + 0.3 * torch.tensor(
+        np.random.default_rng(0).normal(size=(20, 75))
+    )
+    priors = {"centre": Uniform(0.0, 10.0), "height": Uniform(0.0, 5.0)}
+    post = sf.flag(
+        line, x, torch.cat([half, half.flip(1)], 1), priors=priors, draws=3000, seed=seed
+    )
+    share = (post.samples["centre"] > 5).double().mean()
+    assert abs(share - 0.5) < 5 * 0.5 / post.ess.sqrt()

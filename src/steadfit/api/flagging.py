@@ -63,7 +63,7 @@ def flag(
             faint, extended interference. The default is False with a model, and True without.
         method: "auto" folds the sum over time, and checks the fold. "averaged" reweights from the
             time-averaged data. "full" sums over every cell. All give one posterior.
-        draws: How many samples to return; by default 10,000, or down to 3,000 where they are costly.
+        draws: How many samples to return; by default 10,000, or down to 3,000 if they are costly.
         seed: Makes the result repeatable on one machine.
         device: Where to compute; by default, where the waterfall is.
 

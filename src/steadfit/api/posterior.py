@@ -159,7 +159,7 @@ def _flagging_draws(problem: Problem, narrow: bool) -> int:
     Across a posterior narrow enough to emulate they hardly vary, and the less the more points.
     """
     budget, fewest = (1e7, 64) if narrow else (2e8, 400)
-    each = min(budget / problem.objects, 3e7)
+    each = min(budget / problem.objects, 1e7)
     return int(min(max(each / problem.cost, fewest), 8192))
 
 

@@ -173,24 +173,36 @@ def _folded(
     """Fold, sample and check. If the check fails, fold again about the posterior, and then with
     more cells kept whole. None means that folding would save nothing."""
     centre, exact = _centre(full, guide, tally), FIRST_EXACT_CELLS
+    rivals = None if guide.single else _rivals(full, guide, tally)
+    dim = guide.u.shape[1]
     for folds in range(1, MOST_FOLDS + 1):
         fold = FoldedTarget(full, full.point(centre), exact)
-        if folds == 1 and not guide.single and _has_rival(full, fold, _rivals(full, guide, tally)):
+        if rivals is not None and _has_rival(full, fold, rivals):
             return None
         population, route = approach(fold, guide, fold.tally)
         result = sample_from(fold, population, draws)
-        error = _fold_error(full, fold, result.u)
+        best, error = result.best.unsqueeze(-1), _fold_error(full, fold, result.u)
+        if rivals is not None:
+            # The fold's own draws say nothing of a mode that it has wrongly suppressed.
+            rivals[:, dim:] = result.u[:, dim:, torch.randint(result.u.shape[2], (RIVALS,))]
+            error = max(error, _error_among(full, fold, rivals))
         if error < FOLD_TOLERANCE:
             figures = {"folds": folds, "exact_cells": len(fold.near.z), "fold_error": error}
             return Inferred(result, fold, "folding", figures | {"route": route})
-        best = result.best.unsqueeze(-1)
         if fold.log_density(best) - fold.log_density(centre) < 2 * full.dim or folds % 3 == 0:
             exact *= GROWTH
         if 4 * exact > full.cells.used:
             return None
-        dim = guide.u.shape[1]
-        centre, guide = best, Guide(result.u[:, :dim], best[:, :dim], guide.single)
+        model = result.u[:, :dim] if guide.single else guide.u
+        centre, guide = best, Guide(model, best[:, :dim], guide.single)
     return None
+
+
+def _error_among(full: WaterfallTarget, fold: FoldedTarget, u: Tensor) -> float:
+    """The largest difference from the full likelihood, discounted at the poorer of the points u."""
+    true = full.likelihood(u)
+    weight = (true - true.max() + full.dim).clamp(max=0).exp()
+    return float((weight * (true - fold.likelihood(u)).abs()).max())
 
 
 def _has_rival(full: WaterfallTarget, fold: FoldedTarget, rivals: Tensor) -> bool:
