@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from steadfit.problem.singularities import is_risky
 from steadfit.problem.watch import is_periodic
 
 OPERATIONS = frozenset(
@@ -30,6 +31,7 @@ class Trace(NamedTuple):
     work: float
     """The elements computed for each x."""
     periodic: frozenset[str]
+    risky: bool
 
 
 class _Unrecognised(BaseException):
@@ -45,6 +47,7 @@ class _Tracer(TorchFunctionMode):
         self.sources[id(x)] = frozenset()
         self.results: list[Tensor] = []  # Kept, so that no id is used twice.
         self.periodic: frozenset[str] = frozenset()
+        self.risky = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
@@ -68,6 +71,7 @@ class _Tracer(TorchFunctionMode):
             raise _Unrecognised
         self.results.append(result)
         self.sources[id(result)] = sources if result.requires_grad else frozenset()
+        self.risky = self.risky or is_risky(name, args, result)
         if is_periodic(name):
             self.periodic |= sources
         return result
@@ -93,4 +97,4 @@ def trace(
     if curve.shape != x.shape or curve.dtype != torch.float64:
         return None
     work = sum(result.numel() for result in tracer.results) / len(x)
-    return Trace(max(work, 1.0), tracer.periodic.intersection(free))
+    return Trace(max(work, 1.0), tracer.periodic.intersection(free), tracer.risky)

@@ -1,5 +1,6 @@
 """Running a user's model, written for one set of parameters, on many at once."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from steadfit.errors import InputError
 from steadfit.problem.arithmetic import Quicker
 from steadfit.problem.elementwise import trace
 from steadfit.problem.signature import model_name
+from steadfit.problem.singularities import alarmed, guarded
 from steadfit.problem.watch import Watch
 
 PROBE_POINTS = 1024
@@ -67,9 +69,21 @@ class ModelFunction:
         self.elementwise = False
         self.any_layout = False
         """Whether it is known not to depend on how its tensors lie in memory."""
+        self.risky = True
+        """Whether its gradient may be NaN where its value is not."""
+
+    def _with_finite_gradient(self, run: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        variant = copy.copy(self)
+        variant.risky, variant.function = False, partial(alarmed, self.function)
+        if not (output := run(variant, *arguments)).detach().sum().isnan():
+            return output
+        variant.function = partial(guarded, self.function)
+        return run(variant, *arguments)
 
     def broadcast(self, x: Tensor, values: Sequence[Tensor]) -> Tensor:
         """An `elementwise` model, for a tensor of each parameter that broadcasts against x."""
+        if self.risky and torch.is_grad_enabled():
+            return self._with_finite_gradient(ModelFunction.broadcast, x, values)
         named = dict(zip(self.names, values, strict=True)) | self.constants
         outputs = math.prod(np.broadcast_shapes(x.shape, values[0].shape))
         with self._arithmetic(x, outputs, powers=True):
@@ -109,6 +123,8 @@ class ModelFunction:
 
         If `paired`, the inputs too have a leading axis, with one entry for each draw.
         """
+        if self.risky and self.differentiable and torch.is_grad_enabled():
+            return self._with_finite_gradient(ModelFunction.__call__, inputs, values, paired)
         if self.elementwise and not paired:
             (x,), shape = inputs, (values.shape[1], *inputs[0].shape)
             columns = values.reshape(*values.shape, *[1] * x.ndim).unbind()
@@ -123,12 +139,12 @@ class ModelFunction:
             return torch.func.vmap(partial(once, inputs), in_dims=1)(values)
         return torch.stack(
             [
-                self._guarded([tensor[k] for tensor in inputs] if paired else inputs, column)
+                self._or_nan([tensor[k] for tensor in inputs] if paired else inputs, column)
                 for k, column in enumerate(values.unbind(1))
             ]
         )
 
-    def _guarded(self, inputs: Sequence[Tensor], column: Tensor) -> Tensor:
+    def _or_nan(self, inputs: Sequence[Tensor], column: Tensor) -> Tensor:
         try:
             return self.once(inputs, column)
         except (OverflowError, ZeroDivisionError, ValueError) as error:
@@ -182,6 +198,7 @@ class ModelFunction:
         if (seen := seen and trace(self.function, x, free, self.constants)) is not None:
             self.elementwise, self.pointwise, self.work = True, True, seen.work
             self.periodic = tuple(name for name in self.names if name in seen.periodic)
+            self.risky = seen.risky
         return seen is not None
 
     def _is_pointwise(self, x: Tensor, values: Tensor) -> bool:
@@ -259,7 +276,7 @@ class ModelFunction:
             slopes, finished = (None,) * len(leaves), False  # type: ignore[assignment]
         self.size = max(watch.largest // output[0].numel(), 1)
         self.work = max(watch.total / output[0].numel(), 1.0)
-        self.differentiable = not watch.cut
+        self.differentiable, self.risky = not watch.cut, watch.risky or self.mode != "vmap"
         # Only under vmap is it certain that one call has shown every branch.
         self.any_layout = self.mode == "vmap" and finished and watch.viewed < len(inputs[0])
         # A parameter with no gradient is harmless if it has no effect, but a step's position has.

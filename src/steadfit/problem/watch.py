@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from steadfit.problem.singularities import is_risky
+
 PERIODIC = frozenset(
     {"sin", "cos", "tan", "polar", "sinc", "special_sinc", "special_bessel_j0", "special_bessel_j1"}
     | {"remainder", "fmod", "frac", "floor", "ceil", "round", "trunc", "floor_divide"}
@@ -30,6 +32,7 @@ class Watch(TorchFunctionMode):
         """The size of the largest tensor given to an operation that depends on its layout."""
         self.cut = self.exported = False
         """Whether a gradient was lost, and whether any value was taken out of torch."""
+        self.risky = False
         self.phases: list[Tensor] = []
         """What depends on the parameters, and goes into a periodic function."""
 
@@ -48,6 +51,7 @@ class Watch(TorchFunctionMode):
         if is_periodic(name) or rotates:
             self.phases += [tensor for tensor in tensors if tensor.requires_grad]
         result = func(*args, **(kwargs or {}))
+        self.risky = self.risky or is_risky(name, args, result)
         if isinstance(result, Tensor):
             self.largest = max(self.largest, result.numel())
             self.total += result.numel()
