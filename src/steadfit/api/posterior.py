@@ -100,9 +100,9 @@ def fit(
             draws = whole_number("draws", draws, 10, MAX_STORED // (problem.objects * problem.dim))
         statuses = Statuses(data)
         if data.is_catalogue:
-            result = sample_catalogue(problem, whole.priors, method, draws, statuses)
+            result = sample_catalogue(problem, whole.priors, whole.phases, method, draws, statuses)
         else:
-            result = sample_one(problem, whole.priors, method, draws)
+            result = sample_one(problem, whole.priors, whole.phases, method, draws)
         return _posterior(whole, problem, result, statuses, seed)
 
 

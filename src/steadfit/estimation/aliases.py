@@ -8,6 +8,7 @@ from torch import Tensor
 from steadfit.engines.aliasing import ROUGH_DRAWS, has_room, scanned
 from steadfit.engines.curvature import inverse_root
 from steadfit.engines.optimizer import Optimum
+from steadfit.engines.placing import GAIN
 from steadfit.estimation.challenge import challenge
 from steadfit.estimation.starts import Starts
 from steadfit.problem.problem import Problem
@@ -17,11 +18,16 @@ def try_aliases(problem: Problem, simple: Problem, optimum: Optimum, starts: Sta
     """For one object, scan each periodic parameter whose range a prior gives."""
     if not (rows := _scanned_rows(problem, starts)):
         return
-    only, widths = torch.arange(1), inverse_root(optimum.curvature)[0][0].norm(dim=1)
+    only = torch.arange(1)
     draw = partial(_draws, simple, optimum, starts, only)
-    found = scanned(problem, optimum.u, widths, rows, draw).T.unsqueeze(0)
-    if count := found.shape[2]:
-        challenge(problem, optimum, only, lambda some, block: found, count, count)
+    # A second period may show only once the first is right.
+    for _ in rows:
+        before, widths = optimum.value.clone(), inverse_root(optimum.curvature)[0][0].norm(dim=1)
+        found = scanned(problem, optimum.u, widths, rows, draw).T.unsqueeze(0)
+        if count := found.shape[2]:
+            challenge(problem, optimum, only, lambda *_, found=found: found, count, count)
+        if not (optimum.value > before + GAIN and problem.suspect(optimum.u.unsqueeze(-1))):
+            break
 
 
 def open_to_aliases(problem: Problem, simple: Problem, optimum: Optimum, starts: Starts) -> Tensor:

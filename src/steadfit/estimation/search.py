@@ -12,6 +12,7 @@ from steadfit.engines.optimizer import Optimum, maximize, scout
 from steadfit.engines.placing import GAIN
 from steadfit.errors import InputError
 from steadfit.estimation.aliases import open_to_aliases, try_aliases
+from steadfit.estimation.epochs import move_to_natural_cycle
 from steadfit.estimation.minorities import CROWDED
 from steadfit.estimation.missed import try_features
 from steadfit.estimation.mixtures import challenge_mixture
@@ -61,12 +62,14 @@ def search(problem: Problem, starts: Starts) -> Found:
     if problem.noise.outliers and features.applies(problem) and not problem.periodic:
         simple = _without_spikes(problem, simple, start)
     found = _from_start(problem, starts, simple, *_nearer(simple, start))
-    if not problem.priors.rugged:
+    if not (problem.priors.rugged or problem.periodic):
         return found
-    before = found.optimum.value.clone()
-    try_across_rugged_priors(problem, found.optimum, starts)
-    found = Found(found.optimum, found.curve_curvature.clone())
-    _follow(simple, found, before)
+    optimum, before = found.optimum, found.optimum.value.clone()
+    if problem.priors.rugged:
+        try_across_rugged_priors(problem, optimum, starts)
+    moved = move_to_natural_cycle(problem, optimum, starts)
+    found = Found(optimum, found.curve_curvature.clone())
+    _follow(simple, found, before.masked_fill(moved, IMPOSSIBLE))
     return found
 
 

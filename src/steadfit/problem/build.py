@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from steadfit.data.chunked import ChunkedCatalogue
 from steadfit.errors import InputError, NoDataError
 from steadfit.problem.coordinates import Block, Flat, Folded, Fraction, Positive
 from steadfit.problem.curves import PRIOR_WIDTH, Curve, FunctionCurve, LinearCurve, ScaledCurve
+from steadfit.problem.cycles import Phase, phases
 from steadfit.problem.function import ModelFunction
 from steadfit.problem.noise import Noise
 from steadfit.problem.objects import pick, pick_prior
@@ -53,6 +54,8 @@ class Setup:
     x: Tensor
     kept: Tensor | None
     curve: Curve = None  # type: ignore[assignment]
+    phases: dict[int, Phase] = field(default_factory=dict)
+    """Known once the model has been probed."""
 
     @property
     def objects(self) -> int:
@@ -96,15 +99,18 @@ class Setup:
         require_priors(self.names, self.priors)
         priors = PriorSet(self.priors)
         trial = priors.constrain(priors.sample(self.objects, 8))
-        return self._problem(priors, trial)
+        return self._problem(priors, self.probe(trial))
 
     def flat(self, trial: Tensor) -> Problem:
         """The problem with only the given priors. `trial` holds parameters to try the model on."""
-        return self._problem(PriorSet(self.flat_priors), trial)
+        pointwise = self.probe(trial)
+        return self._problem(PriorSet(self.flat_priors), pointwise)
 
     @cached_property
     def flat_priors(self) -> dict[str, Prior | Block]:
-        return {name: self.given.get(name, self._flat_block(name)) for name in self.names}
+        """A phase whose prior is a whole turn has none, since the ends of that are no walls."""
+        priors = {name: self.given.get(name, self._flat_block(name)) for name in self.names}
+        return priors | {self.names[row]: Flat() for row in self.phases}
 
     def _flat_block(self, name: str) -> Block:
         if name in self.curve.names:
@@ -118,8 +124,7 @@ class Setup:
         has_noise = name == "x_scale" or (variance is not None and bool(variance.all()))
         return Folded() if has_noise else Positive()
 
-    def _problem(self, priors: PriorSet, trial: Tensor) -> Problem:
-        pointwise = self.probe(trial)
+    def _problem(self, priors: PriorSet, pointwise: bool) -> Problem:
         rows, x = self.rows, self.x
         if rows.x is not None and not pointwise:
             raise InputError(
@@ -145,6 +150,7 @@ class Setup:
         if function.pointwise and self.present is not None:
             # The model may be NaN where y is missing, and need not be run there.
             self.rows, self.x, self.kept = _observed(self.data, self.noise, every_x=False)
+        self.phases = phases(self.curve, self.x[:1], values[None, :, :1], self.given)
         return function.pointwise
 
     def select(self, objects: Tensor) -> "Setup":

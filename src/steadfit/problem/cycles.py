@@ -1,0 +1,160 @@
+"""Phases and epochs: parameters that give the same curve again after a fixed step."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Uniform
+from torch.overrides import TorchFunctionMode
+
+from steadfit.problem.curves import Curve, FunctionCurve, jacobian
+from steadfit.problem.priors import Prior
+
+TURN = {"sin": 2 * math.pi, "cos": 2 * math.pi, "tan": 2 * math.pi}
+TURN |= dict.fromkeys(("floor", "ceil", "round", "frac"), 1.0)
+REMAINDERS = ("remainder", "fmod", "mod")
+CHECKED_POINTS = 256
+SAME_CURVE = 1e-6
+"""Of the curve's range. Rounding in Julian dates stays well below it."""
+NEARLY_WHOLE = 0.99
+"""Uniform(0, 6.28) is meant as a whole turn."""
+
+
+class _Arguments(TorchFunctionMode):
+    """Collects what goes into each periodic operation, in turns."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.turns: list[Tensor] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "").strip("_")
+        if args and name in TURN:
+            self.turns.append(args[0] / TURN[name])
+        elif len(args) == 2 and name in REMAINDERS:
+            self.turns.append(args[0] / args[1])
+        return func(*args, **(kwargs or {}))
+
+
+def _turns_at_ends(model: Callable[..., Any], x: Tensor, /, **named: Tensor) -> Tensor:
+    with _Arguments() as seen:
+        model(x, **named)
+    each = [torch.atleast_1d(turns) for turns in seen.turns] or [x.new_zeros(1)]
+    return torch.stack([turns[end].flatten()[0] for turns in each for end in (0, -1)])
+
+
+def turns(curve: FunctionCurve, x: Tensor, theta: Tensor) -> Tensor:
+    """Each periodic operation's argument at the first and last x, (operations, 2, objects, draws)."""
+    function = replace(curve.function, function=partial(_turns_at_ends, curve.function.function))
+    function.risky = False
+    probe = FunctionCurve(names=curve.names, function=function)
+    return probe.evaluate(x, theta).unflatten(0, (-1, 2))
+
+
+def ends(curve: FunctionCurve, x: Tensor) -> Tensor:
+    """The least and the greatest x, or all of them for a model that needs all."""
+    if not curve.pointwise:
+        return x
+    first = x.reshape(*x.shape[:2], -1)[..., 0]
+    places = torch.stack([first.argmin(1), first.argmax(1)], 1)
+    return x[torch.arange(len(x)).unsqueeze(1), places]
+
+
+class Cycle(NamedTuple):
+    """How one parameter turns the first periodic operation that it enters."""
+
+    operation: int
+    step: Tensor
+    """(objects,): the change that adds one turn; NaN where that does not restore the curve."""
+    is_epoch: Tensor
+    """(objects,): whether it is subtracted from x."""
+
+
+def cycles(curve: Curve, x: Tensor, theta: Tensor) -> dict[int, Cycle]:
+    """By row, for parameters `theta` (objects, parameters, 1)."""
+    if not isinstance(curve, FunctionCurve):
+        return {}
+    function = curve.function
+    if not (function.periodic and function.differentiable and function.mode == "vmap"):
+        return {}
+    outer = ends(curve, x)
+    with torch.enable_grad():
+        leaf = theta.clone().requires_grad_()
+        angles = turns(curve, outer, leaf)
+        slopes = jacobian(angles.flatten(0, 1), leaf).unflatten(0, (-1, 2)).nan_to_num()
+    length = (outer[:, -1] - outer[:, 0]).reshape(len(x), -1)[:, 0]
+    rates = angles.detach().diff(dim=1)[:, 0, :, 0] / length
+    some = x[:, :: -(-x.shape[1] // CHECKED_POINTS)] if curve.pointwise else x
+    here, found = curve.evaluate(some, theta)[..., 0], {}
+    for row in map(curve.names.index, function.periodic):
+        operation = int(slopes[..., row].flatten(1).any(1).int().argmax())
+        first, last = slopes[operation, ..., row]
+        stepped = theta.clone()
+        stepped[:, row, 0] += 1 / first
+        change = (curve.evaluate(some, stepped)[..., 0] - here).abs().amax(0)
+        # A period, too, nearly restores a curve whose x lie far from zero, but not at every x.
+        even = first.isclose(last, 1e-12, 0.0)
+        restores = even & (change <= SAME_CURVE * (here.amax(0) - here.amin(0)))
+        is_epoch = rates[operation].isclose(-first, 1e-3, 0.0)
+        if restores.any():
+            found[row] = Cycle(operation, (1 / first).where(restores, math.nan), is_epoch)
+    return found
+
+
+class Phase(NamedTuple):
+    """A parameter with a step of its own, and a uniform prior that covers a whole one."""
+
+    operation: int
+    step: float
+    low: float
+    span: float
+
+
+def phases(curve: Curve, x: Tensor, theta: Tensor, priors: Mapping[str, Prior]) -> dict[int, Phase]:
+    """By row, from one object's x and trial parameters (1, parameters, 1)."""
+    uniform = {
+        row: prior
+        for row, name in enumerate(curve.names)
+        if isinstance(prior := priors.get(name), Uniform) and prior.batch_shape.numel() == 1
+    }
+    found = {}
+    # At two sets of parameters, since an epoch's step changes with the period.
+    for row, cycle in cycles(curve, x, torch.cat([theta, 1.01 * theta])).items() if uniform else ():
+        if row in uniform and cycle.step[0].isclose(cycle.step[1], 1e-12, 0.0):
+            low, high, step = map(float, (uniform[row].low, uniform[row].high, cycle.step[0]))
+            if high - low > NEARLY_WHOLE * abs(step):
+                found[row] = Phase(cycle.operation, step, low, high - low)
+    return found
+
+
+@dataclass(kw_only=True)
+class CentredCurve(FunctionCurve):
+    """Its phases are those in the middle of the data, rather than at x = 0.
+
+    With dates for x, the phase at zero winds through its range hundreds of times across the error
+    of a period. Shifting a phase around its range leaves a uniform prior as it was.
+    """
+
+    phases: dict[int, Phase]
+    outer: Tensor
+    """From `ends`."""
+
+    @property
+    def by_point(self) -> bool:
+        return False
+
+    def evaluate(self, inputs: Tensor, theta: Tensor) -> Tensor:
+        return super().evaluate(inputs, self.public(theta))
+
+    def public(self, theta: Tensor) -> Tensor:
+        without = theta.index_fill(1, torch.tensor([*self.phases]), 0.0)
+        middles, values = turns(self, self.outer, without).mean(1), list(theta.unbind(1))
+        for row, (operation, step, low, span) in self.phases.items():
+            values[row] = low + (values[row] - low - step * middles[operation]).remainder(span)
+        return torch.stack(values, 1)
