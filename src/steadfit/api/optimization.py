@@ -12,6 +12,7 @@ from steadfit.data import Data
 from steadfit.data.chunked import ChunkedCatalogue
 from steadfit.errors import ConvergenceError, InputError
 from steadfit.estimation.search import Found, search
+from steadfit.estimation.sharpening import sharpened
 from steadfit.estimation.starts import Starts
 from steadfit.estimation.uncertainty import solution
 from steadfit.problem.build import Setup, require_data, setup
@@ -74,6 +75,7 @@ def optimized(whole: Setup, start: Mapping[str, Any] | None) -> tuple[Estimate, 
     shortage = InputError(too_few(int(statuses.points[0]), needed))
     statuses.refuse(statuses.points < len(needed), "too few points", shortage)
     found = search(problem, starts)
+    found = found._replace(roots=sharpened(problem, found.optimum))
     u = found.optimum.u
     statuses.refuse(~found.optimum.converged, "not converged", ConvergenceError(NO_OPTIMUM))
     statuses.refuse(too_curved(problem, whole.x, u.unsqueeze(-1)), "too curved", InputError(CURVED))

@@ -1,5 +1,6 @@
 """Astropy units on the inputs. Astropy is imported only once a unit has been seen."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -80,3 +81,24 @@ def _without_unit(value: Any) -> Any:
 def _of_differences(unit: Any) -> Any:
     """The unit of a difference: mag for AB magnitudes, dex for dex(solMass), else the same."""
     return getattr(unit, "function_unit", unit)
+
+
+def require_unambiguous(value: Any, name: str, x_unit: str | None, y_unit: str | None) -> None:
+    """Refuse a parameter's value if its unit is another size of one that the fit works in.
+
+    A model takes plain numbers, and nothing says which of them is a flux or a time.
+    """
+    if (unit := _unit_of(value)) is None:
+        return
+    from astropy import units
+
+    x, y = (units.Unit(text or "", parse_strict="silent") for text in (x_unit, y_unit))
+    usual = [x, y, units.K, units.one]
+    with suppress(TypeError, ValueError):  # Magnitudes and unknown units have no ratios.
+        usual += [x**-1, y / x, y * x]
+    others = [own for own in usual if unit.is_equivalent(own)]
+    if others and unit not in others:
+        raise InputError(
+            f"{name} is in {unit}, but the fit works in {str(others[0]) or 'pure numbers'}. Pass "
+            "the plain number that the model expects, as from .to_value(unit)."
+        )

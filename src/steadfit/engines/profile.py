@@ -31,19 +31,21 @@ def profile_bounds(
     home: Tensor,
     rows: Sequence[int],
     folded: Sequence[bool],
+    cycle: Tensor,
     sigmas: float,
 ) -> Tensor:
     """Where the density, maximised over the other numbers, has fallen by sigmas² / 2.
 
     Returns (objects, rows, 2) values of u[row], which are infinite where it never falls so far and
     NaN where the search failed. A `folded` number is an absolute value, and stops at zero.
+    A number that repeats after its `cycle` (objects, rows) stops at half of one.
     `start` is the top, and `home` an ordinary point to climb from if that lies on a plateau.
     """
     start = start.clone()
     absolute = torch.tensor(rows)[torch.tensor(folded)]
     start[:, absolute] = start[:, absolute].abs()
     searches = _Searches.begun(
-        target, start, home, torch.tensor(rows), torch.tensor(folded), sigmas
+        target, start, home, torch.tensor(rows), torch.tensor(folded), cycle, sigmas
     )
     bounds = torch.full((len(start) * len(rows) * 2,), torch.nan)
     for attempt in range(ROUNDS):
@@ -94,6 +96,7 @@ class _Searches:
         home: Tensor,
         rows: Tensor,
         folded: Tensor,
+        cycle: Tensor,
         sigmas: float,
     ) -> Self:
         top = summit(target, start)
@@ -111,7 +114,8 @@ class _Searches:
         distance = torch.where(saturates, distance.clamp(max=NONLINEAR_STEP), distance)
         end = SATURATED + 2 * FAR_OUT * (origin.abs() > FAR_OUT)
         reach = torch.where(saturates, (end - side * origin).clamp(min=1.0), torch.inf)
-        reach = torch.where(stops_at_zero, origin.abs(), reach)
+        half_cycle = cycle[owner, which] / 2
+        reach = torch.where(stops_at_zero, origin.abs(), reach).minimum(half_cycle)
         return cls(
             place=place,
             owner=owner,
@@ -120,7 +124,7 @@ class _Searches:
             origin=origin,
             peak=top.value[owner],
             reach=reach,
-            limit=(side * torch.inf).masked_fill(stops_at_zero, 0.0),
+            limit=(origin + side * half_cycle).masked_fill(stops_at_zero, 0.0),
             lean=(column / variance.unsqueeze(1)).nan_to_num(0.0, 0.0, 0.0),
             loose=(loose[owner] & ~held).any(1),
             home=home[owner],

@@ -10,6 +10,8 @@ from steadfit.estimation.starts import Starts
 from steadfit.problem.build import Setup
 from steadfit.problem.coordinates import Folded
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
+from steadfit.problem.cycles import cycles
+from steadfit.problem.problem import Problem
 
 CURVATURE_ELEMENTS = 2**22
 """Parameters are profiled together while their searches' curvature matrices fit in this."""
@@ -58,9 +60,22 @@ def _intervals(
     rows = [priors.free.index(name) for name in names]
     folded = [isinstance(exposed.flat_priors[name], Folded) for name in names]
     ends = start.repeat(1, 1, 2)
-    ends[:, rows] = profile_bounds(problem, start[..., 0], home[..., 0], rows, folded, sigmas)
+    cycle = _cycle_lengths(problem, best)[:, rows]
+    ends[:, rows] = profile_bounds(
+        problem, start[..., 0], home[..., 0], rows, folded, cycle, sigmas
+    )
     values = priors.named(ends)
     return {name: _rising(values[name]) for name in names}
+
+
+def _cycle_lengths(problem: Problem, best: Tensor) -> Tensor:
+    """(objects, dim): after how much each unbounded number repeats, or infinity."""
+    priors, lengths = problem.priors, torch.full((problem.objects, problem.dim), torch.inf)
+    found = cycles(problem.curve, problem.inputs[0], best[:, : len(problem.curve.names)])
+    for place, row in enumerate(priors.free_rows):
+        if row in found and priors.unchanged[place]:
+            lengths[:, place] = found[row].step.abs().nan_to_num(torch.inf)
+    return lengths
 
 
 def _rising(pairs: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from steadfit.engines.modes import partly_kept
 from steadfit.engines.optimizer import Optimum
 from steadfit.engines.placing import GAIN
 from steadfit.estimation.challenge import challenge
+from steadfit.estimation.magnitudes import try_other_magnitudes
 from steadfit.estimation.starts import CANDIDATES, Starts
 from steadfit.problem.curves import FunctionCurve
 from steadfit.problem.plain import PlainProblem
@@ -89,12 +90,13 @@ def _try_other_starts(
     if isinstance(simple.curve, FunctionCurve):
         misfit = _misfit(simple, optimum, objects)
         # Starts never agree on a flat optimum. It needs no search if it fits, as limits alone do.
-        flat = inverse_root(optimum.curvature[objects])[1].any(1) | ~optimum.converged[objects]
-        unjudged = misfit | (simple.rows.variance is None)
+        flat, unjudged = _flat(optimum, objects), misfit | (simple.rows.variance is None)
         doubtful = torch.where(flat, unjudged, agreeing < torch.where(misfit, 5, 3))
         if _search_widely(simple, optimum, objects[doubtful], starts):
             # One object's hidden optimum suggests that the others' starts agreed only by chance.
             _search_widely(simple, optimum, objects[~doubtful], starts)
+        lost = doubtful & (_misfit(simple, optimum, objects) | _flat(optimum, objects))
+        try_other_magnitudes(simple, optimum, objects[lost], starts)
     return bool((looked_sound & (optimum.value[objects] > before.value + GAIN)).any())
 
 
@@ -114,6 +116,10 @@ def _search_widely(simple: PlainProblem, optimum: Optimum, objects: Tensor, star
         if not len(objects):
             return attempt > 0
     return True
+
+
+def _flat(optimum: Optimum, objects: Tensor) -> Tensor:
+    return inverse_root(optimum.curvature[objects])[1].any(1) | ~optimum.converged[objects]
 
 
 def _misfit(simple: PlainProblem, optimum: Optimum, objects: Tensor) -> Tensor:

@@ -48,6 +48,12 @@ class Found(NamedTuple):
     curve_curvature: Tensor
     firm: bool = False
     """Whether every parameter is already known to be well constrained."""
+    roots: Tensor | None = None
+    """From `sharpened`."""
+
+    def take(self, block: Tensor) -> "Found":
+        roots = None if self.roots is None else self.roots[block]
+        return Found(self.optimum.take(block), self.curve_curvature[block], self.firm, roots)
 
 
 def search(problem: Problem, starts: Starts) -> Found:

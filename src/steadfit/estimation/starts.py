@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from steadfit.data import as_tensor
+from steadfit.data.units import require_unambiguous
 from steadfit.engines.curvature import inverse_root
 from steadfit.engines.optimizer import Optimum
 from steadfit.errors import InputError
@@ -57,7 +58,9 @@ class Starts:
         return Starts(setup, {name: value for name, value in start.items() if usable(name, value)})
 
     def _checked(self, name: str, value: Any) -> Tensor:
-        value = as_tensor(value, f"start[{name!r}]", self.setup.data.device)
+        data = self.setup.data
+        require_unambiguous(value, f"start[{name!r}]", data.x_unit, data.y_unit)
+        value = as_tensor(value, f"start[{name!r}]", data.device)
         if value.shape not in {(), (1,), (self.setup.objects,)} or not value.isfinite().any():
             raise InputError(f"start[{name!r}] must be a finite number, or one for each object.")
         if isinstance(self.setup.given.get(name), Tensor):

@@ -30,7 +30,7 @@ def solution(problem: Problem, found: Found) -> Solution:
     if problem.objects == 1:
         return _solved(problem, found)
     pieces = [
-        _solved(some, Found(found.optimum.take(block), found.curve_curvature[block], found.firm))
+        _solved(some, found.take(block))
         for block, some in problem.blocks(torch.arange(problem.objects))
     ]
     return Solution(*map(torch.cat, zip(*pieces, strict=True)))
@@ -42,6 +42,9 @@ def _solved(problem: Problem, found: Found) -> Solution:
         root, loose = inverse_root(found.optimum.curvature)
     else:
         root, loose = spread(problem, found.optimum, found.curve_curvature)
+    if found.roots is not None:
+        sharp = found.roots[:, :1, :1].isfinite()
+        root, loose = found.roots.where(sharp, root), loose & ~sharp[..., 0]
     u = found.optimum.u.unsqueeze(-1)
     theta, own = priors.constrain(u), priors.free_rows[: problem.curve_dim]
     slopes, values = priors.derivatives(u)[0], problem.reported(u)[..., 0]

@@ -13,6 +13,7 @@ from torch.distributions import Normal
 from steadfit import models
 from steadfit.data import Data, anywhere
 from steadfit.data.chunked import ChunkedCatalogue
+from steadfit.data.units import require_unambiguous
 from steadfit.errors import InputError, NoDataError
 from steadfit.problem.coordinates import Block, Flat, Folded, Fraction, Positive
 from steadfit.problem.curves import PRIOR_WIDTH, Curve, FunctionCurve, LinearCurve, ScaledCurve
@@ -219,6 +220,8 @@ def setup(
     for name in set(names) & set(noise.names):
         raise InputError(f"model {model_name(model)} has a parameter {name!r}, which is taken.")
     given = checked_priors(priors, names + noise.names, data.device, rows.y.shape[1])
+    for name in given:
+        require_unambiguous((priors or {})[name], f"priors[{name!r}]", data.x_unit, data.y_unit)
     _require_ranges(given, noise)
     whole = Setup(model, data, noise, given, rows, x, kept)
     whole.curve = whole.fitted_curve(names, given if orthonormal else None)

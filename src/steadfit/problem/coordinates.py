@@ -17,7 +17,7 @@ from torch.nn.functional import logsigmoid
 from steadfit import likelihoods
 from steadfit.problem.autograd import derivative
 from steadfit.problem.objects import pick_distribution, picked
-from steadfit.problem.supports import true_support
+from steadfit.problem.supports import circular_centre, true_support
 
 Pair = tuple[Tensor, Tensor]
 
@@ -329,7 +329,10 @@ class General(Block):
 
     def sample(self, objects: int, draws: int) -> Tensor:
         shape = (draws, objects) if self.prior.batch_shape.numel() == 1 else (draws,)
-        value = self.prior.sample(shape).reshape(draws, 1, objects).transpose(0, 2)
+        value = self.prior.sample(shape)
+        if (centre := circular_centre(self.prior)) is not None:
+            value = centre + (value - centre + math.pi).remainder(2 * math.pi) - math.pi
+        value = value.reshape(draws, 1, objects).transpose(0, 2)
         bound = -math.log(torch.finfo(value.dtype).tiny)
         return self.unconstrain(value).nan_to_num(posinf=bound, neginf=-bound)
 

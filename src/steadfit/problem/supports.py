@@ -16,9 +16,21 @@ def bounds(support: Constraint) -> list[Tensor]:
     ]
 
 
+def circular_centre(prior: Distribution) -> Tensor | None:
+    """For a prior on an angle, which torch repeats along the whole line: the middle of one turn."""
+    if isinstance(prior, torch.distributions.MixtureSameFamily):
+        if (each := circular_centre(prior.component_distribution)) is None:
+            return None
+        shares = prior.mixture_distribution.probs
+        return torch.atan2((shares * each.sin()).sum(-1), (shares * each.cos()).sum(-1))
+    return prior.loc if isinstance(prior, torch.distributions.VonMises) else None
+
+
 def true_support(prior: Distribution) -> Constraint:
     """Where a prior is positive. Torch gives a transformed prior its last transform's whole range,
     which for the exponential of a uniform would let a fit leave the interval."""
+    if (centre := circular_centre(prior)) is not None:
+        return constraints.interval(centre - math.pi, centre + math.pi)
     if isinstance(prior, torch.distributions.MixtureSameFamily):
         low, high = bounds(true_support(prior.component_distribution))
         return _between(low.amin(-1), high.amax(-1))
