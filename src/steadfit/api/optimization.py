@@ -10,9 +10,9 @@ from steadfit.api.assembly import Statuses, estimate, too_few
 from steadfit.api.cluster import on_cluster
 from steadfit.data import Data
 from steadfit.data.chunked import ChunkedCatalogue
+from steadfit.engines.sharpening import sharpened
 from steadfit.errors import ConvergenceError, InputError
 from steadfit.estimation.search import Found, search
-from steadfit.estimation.sharpening import sharpened
 from steadfit.estimation.starts import Starts
 from steadfit.estimation.uncertainty import solution
 from steadfit.problem.build import Setup, require_data, setup

@@ -27,10 +27,13 @@ class Spread(NamedTuple):
     """(objects, dim): the density does not fall off along this number, on one side or both."""
 
 
-def spread(target: Target, optimum: Optimum, structure: Tensor | None = None) -> Spread:
+def spread(
+    target: Target, optimum: Optimum, structure: Tensor | None = None, roots: Tensor | None = None
+) -> Spread:
     """`structure` is a Gauss-Newton matrix for the leading numbers.
 
     It is singular wherever two parameters do one job; the Hessian is so only at the very top.
+    `roots`, from `sharpened`, overrule both.
     """
     root, loose = inverse_root(optimum.curvature)
     if structure is not None and structure.shape[1]:
@@ -46,6 +49,9 @@ def spread(target: Target, optimum: Optimum, structure: Tensor | None = None) ->
         up, down = flat.unbind(1)
         side = up.double() - down.double()
         loose |= (up | down) & ~_just_inside(target.priors, optimum.u[..., None], errors, side)
+    if roots is not None:
+        sharp = roots[:, :1, :1].isfinite()
+        root, loose = roots.where(sharp, root), loose & ~sharp[..., 0]
     return Spread(root, loose)
 
 

@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 from steadfit.problem.coordinates import standard_normal
+from steadfit.problem.target import IMPOSSIBLE
 
 Gradient = Callable[[Tensor], tuple[Tensor, Tensor]]
 DIVERGENCE = 100.0
 """An error in the energy beyond which the integrator has failed."""
+AT_A_WALL = 0.7
+"""The probability that is reported for a chain that left the region where the model is defined.
+Shorter steps would not help it, so this is only a little below what a tuner aims at."""
 
 
 class Chains(NamedTuple):
@@ -51,14 +55,16 @@ def transition(
 
     # Chains with short steps get through narrow places that stop the others.
     stride = step_size * (0.4 + 0.8 * torch.rand_like(chains.log_density)).unsqueeze(1)
-    latest = chains
+    latest, walled = chains, torch.zeros_like(chains.log_density, dtype=torch.bool)
+    lowest = chains.log_density - DIVERGENCE
 
     def potential(position: dict[str, Tensor]) -> Tensor:
         # Pyro integrates the whitened displacement, in units of each chain's stride. The gradient
         # is taken in chunks, to bound the memory, and handed over as a linear function.
         nonlocal latest
         u = chains.u + root @ (stride * position["u"].detach())
-        latest = Chains(u, *gradient(u))
+        sound, latest = latest.log_density > lowest, Chains(u, *gradient(u))
+        walled.logical_or_(sound & (latest.log_density < IMPOSSIBLE / 2))
         return (position["u"] * force(latest)).sum()
 
     def force(state: Chains) -> Tensor:
@@ -71,6 +77,6 @@ def transition(
     gain = latest.log_density - chains.log_density + (momentum.square() - final.square()).sum(1) / 2
     gain = gain.nan_to_num(-math.inf)
     accepted = accept(gain)
-    return chains.where(accepted, latest), Outcome(
-        gain.clamp(max=0).exp(), accepted, gain < -DIVERGENCE
-    )
+    probability = gain.clamp(max=0).exp().masked_fill(walled, AT_A_WALL)
+    outcome = Outcome(probability, accepted, (gain < -DIVERGENCE) & ~walled)
+    return chains.where(accepted, latest), outcome

@@ -131,7 +131,7 @@ class ManyChainHMC(MCMCKernel):
                 jumped = self._jump() if self._jumps else 0.0
                 if self._iteration > self._warmup_steps:
                     self._tally["transitions"] += 1
-                    self._tally["accepted"] += float(outcome.probability.mean())
+                    self._tally["accepted"] += float(outcome.accepted.double().mean())
                     self._tally["diverged"] += float(outcome.diverged.double().mean())
                     self._tally["jumped"] += jumped
             if self._iteration <= self._warmup_steps:

@@ -10,6 +10,7 @@ from torch import Tensor
 from steadfit.engines.curvature import SATURATED, spread
 from steadfit.engines.kinks import summit
 from steadfit.engines.optimizer import NONLINEAR_STEP, Optimum, holding
+from steadfit.engines.sharpening import sharpened
 from steadfit.problem.target import IMPOSSIBLE, Target
 
 ROUNDS = 60
@@ -100,10 +101,10 @@ class _Searches:
         sigmas: float,
     ) -> Self:
         top = summit(target, start)
+        root, loose = spread(target, top, roots=sharpened(target, top))
         place = torch.arange(len(start) * len(rows) * 2)
         owner, which, side = place // (2 * len(rows)), place // 2 % len(rows), place % 2 * 2 - 1.0
         row, stops_at_zero = rows[which], folded[which] & (side < 0)
-        root, loose = spread(target, top)
         held = torch.arange(target.dim) == row.unsqueeze(1)
         column = (root @ root.mT)[owner, row]
         origin, variance = top.u[owner, row], column[place, row]

@@ -13,6 +13,8 @@ from torch import Tensor
 from steadfit.engines import resampling
 from steadfit.engines.curvature import inverse_root, on_edge, spread
 from steadfit.engines.kinks import summit
+from steadfit.engines.optimizer import Optimum
+from steadfit.engines.sharpening import sharpened
 from steadfit.problem.autograd import derivative
 from steadfit.problem.curves import jacobian
 from steadfit.problem.problem import Problem
@@ -97,7 +99,8 @@ class Refits:
     def _by_newton(self, resampled: Problem) -> Tensor:
         start = self.best.expand(resampled.objects, -1)
         optimum = summit(resampled, start, tolerance=1e-8, iterations=100)
-        free, loose = resampled.priors.free, spread(resampled, optimum).loose
+        roots = sharpened(resampled, optimum)
+        free, loose = resampled.priors.free, spread(resampled, optimum, roots=roots).loose
         needed, mean, scale = (
             torch.tensor([name in names for name in free])
             for names in (resampled.curve.names, ["outlier_mean"], ["outlier_scale"])
@@ -119,7 +122,9 @@ class _Secant:
 
     def __init__(self, problem: Problem, best: Tensor) -> None:
         self.problem, self.best = problem, best
-        self.root = inverse_root(problem.hessian(best, False)[1])[0][0]
+        bend = problem.hessian(best, False)[1]
+        sharp = sharpened(problem, Optimum(best.clone(), torch.zeros(1), bend, torch.ones(1) > 0))
+        self.root = (inverse_root(bend)[0] if sharp is None else sharp)[0]
         used = slice(None) if problem.rows.weight is None else problem.rows.weight.flatten() > 0
         # With weights, a linear problem is not reduced to a few sums, and keeps its points.
         parts = problem.changed(problem.rows.weighted(torch.ones_like(problem.rows.y))).parts()

@@ -38,13 +38,10 @@ def solution(problem: Problem, found: Found) -> Solution:
 
 def _solved(problem: Problem, found: Found) -> Solution:
     priors, count = problem.priors, len(problem.curve.names)
-    if found.firm:
+    if found.firm and found.roots is None:
         root, loose = inverse_root(found.optimum.curvature)
     else:
-        root, loose = spread(problem, found.optimum, found.curve_curvature)
-    if found.roots is not None:
-        sharp = found.roots[:, :1, :1].isfinite()
-        root, loose = found.roots.where(sharp, root), loose & ~sharp[..., 0]
+        root, loose = spread(problem, found.optimum, found.curve_curvature, found.roots)
     u = found.optimum.u.unsqueeze(-1)
     theta, own = priors.constrain(u), priors.free_rows[: problem.curve_dim]
     slopes, values = priors.derivatives(u)[0], problem.reported(u)[..., 0]

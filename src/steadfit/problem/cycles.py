@@ -50,7 +50,7 @@ def _turns_at_ends(model: Callable[..., Any], x: Tensor, /, **named: Tensor) -> 
 
 
 def turns(curve: FunctionCurve, x: Tensor, theta: Tensor) -> Tensor:
-    """Each periodic operation's argument at the first and last x, (operations, 2, objects, draws)."""
+    """The periodic arguments at the first and last x, (operations, 2, objects, draws)."""
     function = replace(curve.function, function=partial(_turns_at_ends, curve.function.function))
     function.risky = False
     probe = FunctionCurve(names=curve.names, function=function)

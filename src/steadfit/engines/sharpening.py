@@ -53,7 +53,8 @@ class _Rotated(Target):
 def sharpened(target: Target, optimum: Optimum) -> Tensor | None:
     """Finish in place the climbs that have a faint direction, and give their covariance roots.
 
-    Those (objects, dim, dim) are NaN for all other objects, and for a direction that is truly flat.
+    Those (objects, dim, dim) are NaN for all other objects, such as one that is truly flat.
+    None means all of them.
     """
     roots = None
     diagonal = optimum.curvature.diagonal(dim1=1, dim2=2)
@@ -62,11 +63,11 @@ def sharpened(target: Target, optimum: Optimum) -> Tensor | None:
     for block, some in target.blocks(doubtful.nonzero()[:, 0]):
         eigenvalues, directions = scaled_eigen(optimum.curvature[block])
         if len(faint := (eigenvalues[:, 0].abs() < FAINT).nonzero()[:, 0]):
-            block = block[faint]
-            found, root = _along(some.select(faint), optimum.take(block), directions[faint])
-            roots = torch.full_like(optimum.curvature, torch.nan) if roots is None else roots
-            optimum.store(block[found.converged], found.take(found.converged))
-            roots[block[found.converged]] = root[found.converged]
+            found, root = _along(some.select(faint), optimum.take(block[faint]), directions[faint])
+            if len(kept := block[faint[found.converged]]):
+                roots = torch.full_like(optimum.curvature, torch.nan) if roots is None else roots
+                roots[kept] = root[found.converged]
+                optimum.store(kept, found.take(found.converged))
     return roots
 
 
