@@ -122,3 +122,16 @@ def test_resamples_that_end_on_a_bound_are_kept():
     assert found.diagnostics["degenerate"] == 0
     on_bound = float((found.samples["slope"] < 1e-4).double().mean())
     assert abs(on_bound - share) < 4.5 * np.sqrt(share * (1 - share) * (1 / 1000 + 1 / 4000))
+
+
+@pytest.mark.parametrize("temperature", [40.0, 9000.0, 3e6])
+def test_a_blackbody_in_cgs_needs_no_start(temperature):
+    def blackbody(nu, kelvin, solid_angle):
+        return solid_angle * 1.4744e-47 * nu**3 / torch.expm1(4.799e-11 * nu / kelvin)
+
+    nu = np.geomspace(1e10, 1.5e11, 10) * temperature
+    truth = blackbody(torch.tensor(nu), temperature, 3e-22).numpy()
+    y = truth * np.random.default_rng(0).normal(1, 0.05, 10)
+    best = sf.optimize(blackbody, sf.Data(nu, y, 0.05 * truth))
+    assert abs(best.values["kelvin"] / temperature - 1) < 0.03
+    assert best.chi2 <= (((y - truth) / (0.05 * truth)) ** 2).sum()

@@ -144,3 +144,14 @@ def test_a_model_that_holds_a_tensor_on_another_device_is_told_so(device):
     template = torch.ones(len(DATA.x), device="cpu")
     with pytest.raises(sf.InputError, match=r"to\(x.device\)"):
         sf.optimize(lambda x, a: a * template * x, DATA.to(device))
+
+
+@pytest.mark.parametrize("argument", ["priors", "start"])
+def test_a_value_in_another_size_of_the_datas_unit_is_refused(argument):
+    units = pytest.importorskip("astropy.units")
+    data = sf.Data([1, 2, 3] * units.day, [3, 5, 7] * units.Jy, 0.1)
+    best = sf.optimize(sf.models.line, data, **{argument: {"intercept": 1 * units.Jy}})
+    assert float(best.values["slope"]) == pytest.approx(2)
+    for given in ({"intercept": 1000 * units.mJy}, {"slope": 2 * units.Jy / units.hour}):
+        with pytest.raises(sf.InputError, match="but the fit works in Jy"):
+            sf.optimize(sf.models.line, data, **{argument: given})

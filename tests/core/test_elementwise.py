@@ -60,6 +60,8 @@ OTHERS = {
     "caught": swallowing,
     "own backward": lambda x, a, b: Doubled.apply(a) * x + b,
     "comb": lambda x, a, b: a * torch.exp(-(((x[:, None] - b * x[:9]) / 0.02) ** 2)).sum(1),
+    "few lines": lambda x, a, b: torch.exp(-((x[:, None] - b * x[:3]) ** 2) / a) @ x[:3],
+    "viewed lines": lambda x, a, b: (a * x[:2] / x[:, None]).view(-1)[::2] + b,
     "powers": lambda x, a, b: 10**a * (x[:, None] ** (b * x[:9])).mean(1),
     "step": lambda x, a, b: a * (x > b),
 }

@@ -441,13 +441,9 @@ def test_a_fold_does_not_suppress_one_of_two_equal_lines(seed):
     def line(x, centre, height):
         return 1 + height * torch.exp(-0.5 * ((x - centre) / 0.1) ** 2)
 
-    x = np.linspace(0, 10, 150)
-    half = line(torch.tensor(x[:75]), 2.5, 0.6) + 0.3 * torch.tensor(
-        np.random.default_rng(0).normal(size=(20, 75))
-    )
+    x, noise = np.linspace(0, 10, 150), 0.3 * np.random.default_rng(0).normal(size=(20, 75))
+    half = line(torch.tensor(x[:75]), 2.5, 0.6).numpy() + noise
     priors = {"centre": Uniform(0.0, 10.0), "height": Uniform(0.0, 5.0)}
-    post = sf.flag(
-        line, x, torch.cat([half, half.flip(1)], 1), priors=priors, draws=3000, seed=seed
-    )
+    post = sf.flag(line, x, np.hstack([half, half[:, ::-1]]), priors=priors, seed=seed)
     share = (post.samples["centre"] > 5).double().mean()
     assert abs(share - 0.5) < 5 * 0.5 / post.ess.sqrt()
