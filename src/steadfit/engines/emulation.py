@@ -141,7 +141,9 @@ def emulator(target: Target, population: Population, least: int, most: int) -> E
     if target.cost < LEAST_COST:
         return None
     gaussian = population.as_one_component()
-    parts = [population.mixture.widened(WIDENING), tails_for(target, population)]
+    # In many dimensions, a proposal that is much wider wastes nearly all of its draws.
+    widening = min(WIDENING, 1 + 2 / target.dim)
+    parts = [population.mixture.widened(widening), tails_for(target, population)]
     proposal = Mixture.blend(parts, [1 - TAIL_SHARE, TAIL_SHARE])
     pools: list[Pool] = []
     best, errors = None, [1.0]

@@ -248,7 +248,7 @@ def _climb(
 
 def _nearer(simple: PlainProblem, start: Tensor) -> tuple[Tensor, Tensor | None]:
     """A start improved on subsets of long data, where wild steps are cheap, and its density."""
-    if simple.objects > 1 or simple.points < 8 * simple.first_rung:
+    if simple.objects > 1 or simple.points < 32 * simple.first_rung:
         return start, None
     counts = [4 * simple.first_rung, simple.points // 32]
     rough = start
