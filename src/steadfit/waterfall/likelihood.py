@@ -10,7 +10,7 @@ from torch import Tensor
 
 from steadfit import likelihoods
 from steadfit.problem.priors import PriorSet
-from steadfit.problem.target import CACHE_ELEMENTS, GPU_ELEMENTS, Target, possible
+from steadfit.problem.target import CHUNK_ELEMENTS, GPU_ELEMENTS, Target, possible
 from steadfit.waterfall import chain
 from steadfit.waterfall.blocks import Block
 from steadfit.waterfall.cells import Cells
@@ -92,7 +92,7 @@ class Flagging:
 
     def chunks(self, block: Block, point: Point) -> Iterator[Point]:
         """A few draws at a time. A chain takes one column in a step, so it has room for more."""
-        room = (CACHE_ELEMENTS if block.data.is_cpu else GPU_ELEMENTS) // block.data.numel()
+        room = (CHUNK_ELEMENTS if block.data.is_cpu else GPU_ELEMENTS) // block.data.numel()
         if self.correlated and block.data.is_cpu:
             chains = block.data.shape[self.correlated == "time"]
             room = min(CHAINS_A_STEP // chains, CHAIN_CELLS // block.data.numel())
