@@ -20,11 +20,12 @@ def sample_centred(
 ) -> Draws:
     """`sampling.sample`, in the problem's own coordinates whichever were used."""
     curve, x = problem.curve, problem.inputs[0]
-    if not (phases and _far_from_zero(x)):
+    phases = {row: phase for row, phase in phases.items() if phase.needs_centring}
+    if not phases:
         return sampling.sample(problem, method, draws)
     assert isinstance(curve, FunctionCurve)
     centred = problem.changed(problem.rows)
-    centred.curve = CentredCurve(**vars(curve), phases=dict(phases), outer=ends(curve, x))
+    centred.curve = CentredCurve(**vars(curve), phases=phases, outer=ends(curve, x))
     places = [problem.priors.free_rows.index(row) for row in phases]
 
     def at_zero(u: Tensor) -> Tensor:
@@ -35,8 +36,3 @@ def sample_centred(
     found = sampling.sample(centred, method, draws)
     u = torch.cat([at_zero(found.u[..., chunk]) for chunk in centred.chunks(found.u)], 2)
     return replace(found, u=u, best=at_zero(found.best.unsqueeze(-1))[..., 0], emulator=None)
-
-
-def _far_from_zero(x: Tensor) -> bool:
-    low, high = x.reshape(x.shape[1], -1)[:, 0].aminmax()
-    return bool((low + high).abs() > 4 * (high - low))

@@ -19,7 +19,7 @@ from steadfit.problem.curves import FunctionCurve
 from steadfit.problem.pointwise import CURVED, too_curved
 from steadfit.problem.problem import Problem
 from steadfit.problem.supports import bounds, true_support
-from steadfit.results.posterior import Posterior, by_name, summarise
+from steadfit.results.posterior import Posterior, by_name, summarise, unwrapped
 from steadfit.results.prediction import Predictor
 from steadfit.runtime import resolve_device, resolve_seed, scoped, whole_number
 
@@ -138,9 +138,11 @@ def _posterior(
     diagnostics = {
         k: statuses.shaped(v) if isinstance(v, Tensor) else v for k, v in result.diagnostics.items()
     }
+    if turns := _turns(whole):
+        diagnostics["turns"] = turns
     return Posterior(
         **described(whole, statuses),
-        **summarise(names, samples if statuses.catalogue else samples[0]),
+        **_summary(whole, names, samples if statuses.catalogue else samples[0]),
         method=result.diagnostics["method"],
         map=by_name(names, statuses.shaped(problem.reported(peak)[..., 0])),
         ess=statuses.shaped(result.ess),
@@ -151,6 +153,25 @@ def _posterior(
         predictor=predictor,
         support=_support(whole),
     )
+
+
+def _turns(whole: Setup) -> dict[str, float]:
+    """The length of a turn, for each phase whose range is one."""
+    phases = {whole.names[row]: phase for row, phase in whole.phases.items()}
+    return {
+        k: abs(phase.step) for k, phase in phases.items() if phase.span < 1.01 * abs(phase.step)
+    }
+
+
+def _summary(whole: Setup, names: tuple[str, ...], draws: Tensor) -> dict[str, Any]:
+    """The samples stay within their priors, but a phase is summarised on the circle."""
+    if not (turns := _turns(whole)):
+        return summarise(names, draws)
+    joined = draws.clone()
+    for name, turn in turns.items():
+        row, low = names.index(name), whole.phases[whole.names.index(name)].low
+        joined[..., row, :] = unwrapped(draws[..., row, :], turn, low)
+    return summarise(names, joined) | {"samples": by_name(names, draws.mT)}
 
 
 def _flagging_draws(problem: Problem, narrow: bool) -> int:
@@ -209,6 +230,9 @@ def pyro_model(
         whole = setup(model, data, priors, scatter, outliers, x_population)
         problem = whole.bayesian()
         if isinstance(problem.curve, FunctionCurve):
-            problem.curve.function.require_gradient("pyro_model")
+            function = problem.curve.function
+            function.require_gradient("pyro_model")
+            # A sampler may run the model under vmap, which allows no look at its values.
+            function.guard = "never" if function.guard == "never" else "always"
         defaulted = tuple(name for name in problem.curve.names if name not in whole.given)
         return as_pyro_model(problem, whole.priors, defaulted)

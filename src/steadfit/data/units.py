@@ -93,7 +93,7 @@ def require_unambiguous(value: Any, name: str, x_unit: str | None, y_unit: str |
     from astropy import units
 
     x, y = (units.Unit(text or "", parse_strict="silent") for text in (x_unit, y_unit))
-    usual = [x, y, units.K, units.one]
+    usual = [x, y, units.K, units.rad, units.one]
     with suppress(TypeError, ValueError):  # Magnitudes and unknown units have no ratios.
         usual += [x**-1, y / x, y * x]
     others = [own for own in usual if unit.is_equivalent(own)]

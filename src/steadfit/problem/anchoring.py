@@ -4,24 +4,35 @@ Called on new x, such a model would be centred or normalised afresh, and so be a
 the one that was fitted. It is run on the fitted x first, and given those summaries again.
 """
 
+import copy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from steadfit.errors import InputError
 from steadfit.problem.curves import FunctionCurve
+from steadfit.problem.objects import pick
+
+SAME_CURVE = 1e-3
+"""Of its range, for a model that is called on half of the points."""
 
 
 class _Summaries(TorchFunctionMode):
-    """Keeps the result of each operation that removes the axis of the points, by its turn."""
+    """Keeps, by its turn, the result of each operation that sums up the points.
 
-    def __init__(self, points: int) -> None:
+    An array that is handed to NumPy is kept too, and with `lengths` so is the number of points.
+    """
+
+    def __init__(self, points: int, lengths: bool) -> None:
         super().__init__()
-        self.points, self.turn, self.replaying = points, 0, False
+        self.points, self.lengths, self.turn, self.replaying = points, lengths, 0, False
         self.kept: dict[int, Any] = {}
 
     def __torch_function__(
@@ -31,24 +42,41 @@ class _Summaries(TorchFunctionMode):
         if self.replaying and self.turn in self.kept:
             return self.kept[self.turn]
         result = func(*args, **(kwargs or {}))
-        several = isinstance(result, tuple)
-        outputs = result if several else (result,)
-        reduced = all(isinstance(each, Tensor) and not self._spans(each) for each in outputs)
-        if not self.replaying and reduced and any(map(self._spans, args)):
-            # Copied, since the model may go on to change them in place.
-            copies = [each.clone() for each in outputs]
-            self.kept[self.turn] = type(result)(copies) if several else copies[0]
+        if not self.replaying and args and self._sums_up(func, args[0], result):
+            # Copied, since the model may go on to change it in place.
+            self.kept[self.turn] = _copied(result)
         return result
 
-    def _spans(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and self.points in value.shape
+    def _sums_up(self, func: Any, given: Any, result: Any) -> bool:
+        if not (isinstance(given, Tensor) and given.ndim):
+            return False
+        if isinstance(result, int | torch.Size):
+            return self.lengths and self.points in given.shape
+        if isinstance(result, np.ndarray):
+            return True
+        outputs = result if isinstance(result, tuple) else (result,)
+        if not all(isinstance(each, Tensor) for each in outputs):
+            return False
+        if not any(each.ndim for each in outputs):
+            return True
+        # What a mask picks out is still a number for each of some points.
+        reduces = self.points in given.shape and func is not Tensor.__getitem__
+        return reduces and not any(self.points in each.shape for each in outputs)
 
 
-def _continued(model: Callable[..., Any], points: int, both: Tensor, /, **named: Tensor) -> Any:
+def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()
+    return type(value)([*map(_copied, value)]) if isinstance(value, tuple) else copy.copy(value)
+
+
+def _continued(
+    model: Callable[..., Any], points: int, lengths: bool, both: Tensor, /, **named: Tensor
+) -> Any:
     """The model at the x that follow the first so many, with the summaries of those."""
     fitted, new = both[:points], both[points:]
     copies = {name: value.clone() for name, value in named.items()}
-    with _Summaries(points) as summaries:
+    with _Summaries(points, lengths) as summaries:
         model(fitted, **copies)
         summaries.turn, summaries.replaying = 0, True
         return model(new, **named)
@@ -68,20 +96,35 @@ class AnchoredCurve(FunctionCurve):
 def anchored(curve: FunctionCurve, x: Tensor, theta: Tensor) -> FunctionCurve:
     """The curve that was fitted at x, for any other x.
 
-    A model that mixes its points in another way, as a convolution does, is returned as it is.
+    A model that only mixes nearby points, as a convolution does, is returned as it is.
     `theta` (objects, parameters, 1) holds fitted parameters on which to find that out.
     """
-    points = x.shape[1]
-    continued = partial(_continued, curve.function.function, points)
-    function = replace(curve.function, function=continued)
-    candidate = AnchoredCurve(names=curve.names, function=function, fitted_x=x)
-    first = theta.isfinite().flatten(1).all(1).int().argmax().view(1)
-    some, values = candidate.select(first), theta[first]
+    first, points = theta.isfinite().flatten(1).all(1).int().argmax().view(1), x.shape[1]
+    if not theta[first].isfinite().all():
+        return curve
+    own, values = pick(x, first), theta[first]
+    fitted = curve.evaluate(own, values)
+    scale = fitted.max() - fitted.min() + 1e-3 * fitted.abs().max() + 1e-300
+
+    def errors(candidate: FunctionCurve, chosen: Tensor) -> Tensor:
+        """On some of the points alone, in units of the fitted curve's range."""
+        with suppress(RuntimeError, ValueError, IndexError, TypeError):
+            found = candidate.evaluate(candidate.inputs(own[:, chosen]), values)
+            if len(found) == len(chosen):
+                return ((found - fitted[chosen]).abs() / scale).nan_to_num(torch.inf)
+        return torch.full((1,), torch.inf)
+
     shuffled = torch.randperm(points)[: points // 2 + 1]
-    expected = curve.evaluate(some.fitted_x, values)[shuffled]
-    try:
-        found = some.evaluate(some.inputs(some.fitted_x[:, shuffled]), values)
-        same = found.shape == expected.shape and found.allclose(expected, 1e-10, 0.0, True)
-    except (RuntimeError, ValueError, IndexError, TypeError):
-        same = False
-    return candidate if same else curve
+    for lengths in (False, True):
+        continued = partial(_continued, curve.function.function, points, lengths)
+        function = replace(curve.function, function=continued)
+        candidate = AnchoredCurve(names=curve.names, function=function, fitted_x=x)
+        if errors(candidate.select(first), shuffled).max() < 1e-10:
+            return candidate
+    if any(errors(curve, half).median() < SAME_CURVE for half in torch.arange(points).chunk(2)):
+        return curve
+    raise InputError(
+        "At other x the model is another curve, or fails: it depends on all of the fitted x, or "
+        "holds an array as long as the data. Predict at the data's x, or give the model a fixed "
+        "number in place of the likes of np.mean(x)."
+    )

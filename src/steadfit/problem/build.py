@@ -151,8 +151,24 @@ class Setup:
         if function.pointwise and self.present is not None:
             # The model may be NaN where y is missing, and need not be run there.
             self.rows, self.x, self.kept = _observed(self.data, self.noise, every_x=False)
+        if self.rows.x is not None and function.pointwise and self.objects == 1:
+            self._require_slopes(values)
         self.phases = phases(self.curve, self.x[:1], values[None, :, :1], self.given)
         return function.pointwise
+
+    def _require_slopes(self, values: Tensor) -> None:
+        """Refuse an x with an error at the very end of where the model is defined."""
+        x = self.x
+        left, right, _ = curve_inputs(self.curve, x, self.rows)
+        for end in (x.argmin(1), x.argmax(1)):
+            near = torch.cat([x[:, end], left[:, end], right[:, end]], 1)
+            finite = self.curve.evaluate(near, values.unsqueeze(0)).isfinite()
+            if (finite[0] & ~finite.all(0)).double().mean() >= 0.5:
+                raise InputError(
+                    f"xerr needs the slope of model {model_name(self.model)} at x = "
+                    f"{float(near[0, 0]):g}, but the model is undefined just beside it. Leave "
+                    "that point out, or give it no xerr."
+                )
 
     def select(self, objects: Tensor) -> "Setup":
         """The same fit for some objects of a catalogue."""

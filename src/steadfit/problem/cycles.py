@@ -42,19 +42,29 @@ class _Arguments(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _turns_at_ends(model: Callable[..., Any], x: Tensor, /, **named: Tensor) -> Tensor:
+def _arguments(model: Callable[..., Any], x: Tensor, named: Mapping[str, Tensor]) -> list[Tensor]:
     with _Arguments() as seen:
-        model(x, **named)
-    each = [torch.atleast_1d(turns) for turns in seen.turns] or [x.new_zeros(1)]
-    return torch.stack([turns[end].flatten()[0] for turns in each for end in (0, -1)])
+        model(x, **{name: value.clone() for name, value in named.items()})
+    return [turns.flatten() for turns in seen.turns] or [x.new_zeros(1)]
+
+
+def _at_each_end(model: Callable[..., Any], x: Tensor, /, **named: Tensor) -> Tensor:
+    """One x at a time, so that every number is a term of its own, as of a Fourier series."""
+    return torch.cat([torch.cat(_arguments(model, x[[end]], named)) for end in (0, -1)])
+
+
+def _at_outer_points(model: Callable[..., Any], x: Tensor, /, **named: Tensor) -> Tensor:
+    each = _arguments(model, x, named)
+    return torch.stack([turns[end] for end in (0, -1) for turns in each])
 
 
 def turns(curve: FunctionCurve, x: Tensor, theta: Tensor) -> Tensor:
     """The periodic arguments at the first and last x, (operations, 2, objects, draws)."""
-    function = replace(curve.function, function=partial(_turns_at_ends, curve.function.function))
-    function.risky = False
+    collect = _at_each_end if curve.pointwise else _at_outer_points
+    function = replace(curve.function, function=partial(collect, curve.function.function))
+    function.guard = curve.function.guard
     probe = FunctionCurve(names=curve.names, function=function)
-    return probe.evaluate(x, theta).unflatten(0, (-1, 2))
+    return probe.evaluate(x, theta).unflatten(0, (2, -1)).transpose(0, 1)
 
 
 def ends(curve: FunctionCurve, x: Tensor) -> Tensor:
@@ -74,6 +84,10 @@ class Cycle(NamedTuple):
     """(objects,): the change that adds one turn; NaN where that does not restore the curve."""
     is_epoch: Tensor
     """(objects,): whether it is subtracted from x."""
+    winds: Tensor
+    """(objects,): whether x lies so far from zero that the argument is many turns from it too."""
+    others: Tensor
+    """(parameters,): which others enter that operation."""
 
 
 def cycles(curve: Curve, x: Tensor, theta: Tensor) -> dict[int, Cycle]:
@@ -102,8 +116,12 @@ def cycles(curve: Curve, x: Tensor, theta: Tensor) -> dict[int, Cycle]:
         even = first.isclose(last, 1e-12, 0.0)
         restores = even & (change <= SAME_CURVE * (here.amax(0) - here.amin(0)))
         is_epoch = rates[operation].isclose(-first, 1e-3, 0.0)
+        start, end = angles[operation, :, :, 0].detach()
+        winds = (start + end).abs() > 4 * ((end - start).abs() + 1)
+        others = slopes[operation].flatten(0, 1).any(0).index_fill(0, torch.tensor(row), False)
         if restores.any():
-            found[row] = Cycle(operation, (1 / first).where(restores, math.nan), is_epoch)
+            step = (1 / first).where(restores, math.nan)
+            found[row] = Cycle(operation, step, is_epoch, winds, others)
     return found
 
 
@@ -114,6 +132,8 @@ class Phase(NamedTuple):
     step: float
     low: float
     span: float
+    needs_centring: bool
+    """Whether it winds, and no other phase that could be centred enters its operation."""
 
 
 def phases(curve: Curve, x: Tensor, theta: Tensor, priors: Mapping[str, Prior]) -> dict[int, Phase]:
@@ -123,13 +143,16 @@ def phases(curve: Curve, x: Tensor, theta: Tensor, priors: Mapping[str, Prior]) 
         for row, name in enumerate(curve.names)
         if isinstance(prior := priors.get(name), Uniform) and prior.batch_shape.numel() == 1
     }
-    found = {}
     # At two sets of parameters, since an epoch's step changes with the period.
-    for row, cycle in cycles(curve, x, torch.cat([theta, 1.01 * theta])).items() if uniform else ():
+    each = cycles(curve, x, torch.cat([theta, 1.01 * theta])) if uniform else {}
+    found: dict[int, Phase] = {}
+    for row, cycle in sorted(each.items(), key=lambda item: int(item[1].others.sum())):
         if row in uniform and cycle.step[0].isclose(cycle.step[1], 1e-12, 0.0):
             low, high, step = map(float, (uniform[row].low, uniform[row].high, cycle.step[0]))
+            alone = not any(cycle.others[other] for other in found)
             if high - low > NEARLY_WHOLE * abs(step):
-                found[row] = Phase(cycle.operation, step, low, high - low)
+                centre = alone and bool(cycle.winds[0])
+                found[row] = Phase(cycle.operation, step, low, high - low, centre)
     return found
 
 
@@ -155,6 +178,6 @@ class CentredCurve(FunctionCurve):
     def public(self, theta: Tensor) -> Tensor:
         without = theta.index_fill(1, torch.tensor([*self.phases]), 0.0)
         middles, values = turns(self, self.outer, without).mean(1), list(theta.unbind(1))
-        for row, (operation, step, low, span) in self.phases.items():
+        for row, (operation, step, low, span, _) in self.phases.items():
             values[row] = low + (values[row] - low - step * middles[operation]).remainder(span)
         return torch.stack(values, 1)

@@ -71,7 +71,7 @@ class _Tracer(TorchFunctionMode):
             raise _Unrecognised
         self.results.append(result)
         self.sources[id(result)] = sources if result.requires_grad else frozenset()
-        self.risky = self.risky or is_risky(name, args, result)
+        self.risky = self.risky or is_risky(name, args, kwargs, result)
         if is_periodic(name):
             self.periodic |= sources
         return result

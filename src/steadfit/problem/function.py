@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -31,6 +31,9 @@ REWRITE = (
     "Use torch functions (torch.exp, not np.exp or math.exp), torch.where(condition, a, b) in "
     "place of `if` and of `out[i] = ...`, and torch.stack([a, b]) in place of torch.tensor([a, b])."
 )
+
+type Slopes = Sequence[Tensor | None]
+"""One for each parameter, None where it has no effect; or none at all, if autograd failed."""
 
 
 class SlowModelWarning(UserWarning):
@@ -69,21 +72,25 @@ class ModelFunction:
         self.elementwise = False
         self.any_layout = False
         """Whether it is known not to depend on how its tensors lie in memory."""
-        self.risky = True
-        """Whether its gradient may be NaN where its value is not."""
+        self.guard = "always"
+        """When its gradient is `guarded`: "never", "if needed", or "always", as `vmap` requires."""
 
-    def _with_finite_gradient(self, run: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    def _wrapped(self, wrapper: Callable[..., Any]) -> Self:
         variant = copy.copy(self)
-        variant.risky, variant.function = False, partial(alarmed, self.function)
-        if not (output := run(variant, *arguments)).detach().sum().isnan():
-            return output
-        variant.function = partial(guarded, self.function)
-        return run(variant, *arguments)
+        variant.guard, variant.function = "never", partial(wrapper, self.function)
+        return variant
+
+    def _with_sound_gradient(self, run: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        if self.guard == "if needed":
+            output = run(self._wrapped(alarmed), *arguments)
+            if not output.detach().sum().isnan():
+                return output
+        return run(self._wrapped(guarded), *arguments)
 
     def broadcast(self, x: Tensor, values: Sequence[Tensor]) -> Tensor:
         """An `elementwise` model, for a tensor of each parameter that broadcasts against x."""
-        if self.risky and torch.is_grad_enabled():
-            return self._with_finite_gradient(ModelFunction.broadcast, x, values)
+        if self.guard != "never" and torch.is_grad_enabled():
+            return self._with_sound_gradient(ModelFunction.broadcast, x, values)
         named = dict(zip(self.names, values, strict=True)) | self.constants
         outputs = math.prod(np.broadcast_shapes(x.shape, values[0].shape))
         with self._arithmetic(x, outputs, powers=True):
@@ -123,8 +130,8 @@ class ModelFunction:
 
         If `paired`, the inputs too have a leading axis, with one entry for each draw.
         """
-        if self.risky and self.differentiable and torch.is_grad_enabled():
-            return self._with_finite_gradient(ModelFunction.__call__, inputs, values, paired)
+        if self.guard != "never" and self.differentiable and torch.is_grad_enabled():
+            return self._with_sound_gradient(ModelFunction.__call__, inputs, values, paired)
         if self.elementwise and not paired:
             (x,), shape = inputs, (values.shape[1], *inputs[0].shape)
             columns = values.reshape(*values.shape, *[1] * x.ndim).unbind()
@@ -198,7 +205,7 @@ class ModelFunction:
         if (seen := seen and trace(self.function, x, free, self.constants)) is not None:
             self.elementwise, self.pointwise, self.work = True, True, seen.work
             self.periodic = tuple(name for name in self.names if name in seen.periodic)
-            self.risky = seen.risky
+            self.guard = "if needed" if seen.risky else "never"
         return seen is not None
 
     def _is_pointwise(self, x: Tensor, values: Tensor) -> bool:
@@ -258,29 +265,42 @@ class ModelFunction:
             f"holding one number. {REWRITE}"
         ) from failures[1]
 
-    def _watch(self, inputs: Sequence[Tensor], values: Tensor, output: Tensor) -> None:
-        best = int(output.flatten(1).isfinite().sum(1).argmax())
-        leaves = [value.clone().requires_grad_() for value in values[:, best]]
-        watch, finished = Watch(), True
+    def _watched(self, inputs: Sequence[Tensor], values: Tensor) -> tuple[Watch, Slopes, Slopes]:
+        """One call, with the slopes of its result and of its periodic operations' arguments."""
+        leaves, watch = [value.clone().requires_grad_() for value in values], Watch()
+
+        def slopes(tensors: Sequence[Tensor]) -> Slopes:
+            total = sum(tensor.sum().real for tensor in tensors)
+            return torch.autograd.grad(total, leaves, None, True, allow_unused=True)  # type: ignore[arg-type]
+
         try:
             with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
                 with watch:
                     result = self.once(inputs, leaves)
-                if watch.phases:
-                    total = torch.stack([phase.sum().real for phase in watch.phases]).sum()
-                    reached = torch.autograd.grad(total, leaves, None, True, allow_unused=True)
-                    pairs = zip(self.names, reached, strict=True)
-                    self.periodic = tuple(name for name, slope in pairs if slope is not None)
-                slopes = torch.autograd.grad(result.sum(), leaves, allow_unused=True)
+                return watch, slopes([result]), slopes(watch.phases) if watch.phases else ()
         except (RuntimeError, ArithmeticError, ValueError):
-            slopes, finished = (None,) * len(leaves), False  # type: ignore[assignment]
+            return watch, (), ()
+
+    def _watch(self, inputs: Sequence[Tensor], values: Tensor, output: Tensor) -> None:
+        best = values[:, int(output.flatten(1).isfinite().sum(1).argmax())]
+        watch, slopes, turning = self._watched(inputs, best)
         self.size = max(watch.largest // output[0].numel(), 1)
         self.work = max(watch.total / output[0].numel(), 1.0)
-        self.differentiable, self.risky = not watch.cut, watch.risky or self.mode != "vmap"
+        self.differentiable = not watch.cut
         # Only under vmap is it certain that one call has shown every branch.
-        self.any_layout = self.mode == "vmap" and finished and watch.viewed < len(inputs[0])
+        complete = self.mode == "vmap" and bool(slopes)
+        self.any_layout = complete and watch.viewed < len(inputs[0])
+        self.guard = "never" if complete and not watch.risky else "if needed"
+        if not slopes or watch.raises_in_place:
+            # The model may have overwritten a tensor that autograd needs. The guard keeps copies.
+            self.guard, (_, slopes, turning) = (
+                "always",
+                self._wrapped(guarded)._watched(inputs, best),
+            )
+        pairs = zip(self.names, turning, strict=False)
+        self.periodic = tuple(name for name, slope in pairs if slope is not None)
         # A parameter with no gradient is harmless if it has no effect, but a step's position has.
-        for row, slope in enumerate(slopes):
+        for row, slope in enumerate(slopes or [None] * len(self.names)):
             if slope is None and self.names[row] not in self.constants:
                 changed = values.clone()
                 changed[row] = values[row].roll(1)

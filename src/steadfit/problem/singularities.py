@@ -5,7 +5,7 @@ x = 0, and in `1 / (1 + exp(z))` once that overflows. One such point makes the w
 Its true slope is that of the rest of the model, which is what remains if the number is held fixed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,21 +33,29 @@ SOURCES = ROOTS | DIVISIONS | POLES | OVERFLOWS
 HARMLESS = 0.5
 
 
-def _is_root(name: str, args: Sequence[Any]) -> bool:
-    exponent = args[-1] if name == "pow" else None
+def out_of_place(name: str) -> str:
+    """The name of the operation that gives a new tensor, for one that may overwrite its first."""
+    if name.startswith("__"):
+        return {"__ipow__": "pow", "__idiv__": "div"}.get(name, name)
+    return name.removesuffix("_")
+
+
+def _is_root(name: str, operands: Sequence[Any]) -> bool:
+    exponent = operands[-1] if name == "pow" else None
     return name in ROOTS and not (isinstance(exponent, int | float) and exponent % 1 == 0)
 
 
-def is_risky(name: str, args: Sequence[Any], result: Any) -> bool:
+def is_risky(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> bool:
     """Whether an operation on the points shows that a model may need `guarded`."""
+    name, operands = out_of_place(name), [*args, *kwargs.values()]
     if name == "where":
         return True
     if not (isinstance(result, Tensor) and result.requires_grad and result.ndim):
         return False
     if name in DIVISIONS:
-        return getattr(args[-1], "ndim", 0) > 0
-    if name == "pow" and not _is_root(name, args):
-        return args[-1] < 0
+        return getattr(operands[1], "ndim", 0) > 0
+    if name == "pow" and not _is_root(name, operands):
+        return operands[-1] < 0
     return name in POLES or name in ROOTS
 
 
@@ -61,28 +69,46 @@ class _Alarm(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
     ) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        name, kwargs = out_of_place(getattr(func, "__name__", "")), kwargs or {}
+        result = func(*args, **kwargs)
         if name in SOURCES and result.is_floating_point():
-            seen = result.detach()
-            self.total = self.total + (seen / seen if _is_root(name, args) else seen).sum()
+            seen, root = result.detach(), _is_root(name, [*args, *kwargs.values()])
+            self.total = self.total + (seen / seen if root else seen).sum()
         return result
 
 
 class _Guard(TorchFunctionMode):
-    """Gives every operation the same values, and no gradient where it has no finite one."""
+    """Gives every operation the same values, and no gradient where it has no finite one.
+
+    What autograd keeps of each is a copy, so the model may also overwrite its tensors.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
     ) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if kwargs or not (name in SOURCES or name in CARRIERS) or not result.is_floating_point():
-            return result
-        result = result.detach()
-        sound = result.isfinite() & (result != 0 if _is_root(name, args) else True)
-        for arg in filter(torch.is_tensor, args):
-            sound = sound & arg.isfinite()
-        stand_ins = (torch.where(sound, a, HARMLESS) if torch.is_tensor(a) else a for a in args)
-        return torch.where(sound, func(*stand_ins), result)
+        given, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = out_of_place(given)
+        if "out" in kwargs or not (name in SOURCES or name in CARRIERS):
+            return func(*args, **kwargs)
+        if name != given:
+            return args[0].copy_(_held(getattr(Tensor, name), name, args, kwargs))
+        return _held(func, name, args, kwargs)
+
+
+def _held(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    result, operands = func(*args, **kwargs), [*args, *kwargs.values()]
+    if not result.is_floating_point():
+        return result
+    result = result.detach()
+    sound = result.isfinite() & (result != 0 if _is_root(name, operands) else True)
+    for tensor in filter(torch.is_tensor, operands):
+        sound = sound & tensor.isfinite()
+
+    def stand_in(value: Any) -> Any:
+        return torch.where(sound, value, HARMLESS) if torch.is_tensor(value) else value
+
+    harmless = func(*map(stand_in, args), **{key: stand_in(v) for key, v in kwargs.items()})
+    return torch.where(sound, harmless, result)
 
 
 def alarmed(model: Callable[..., Any], x: Tensor, /, **named: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from steadfit.problem.singularities import is_risky
+from steadfit.problem.singularities import is_risky, out_of_place
 
 PERIODIC = frozenset(
     {"sin", "cos", "tan", "polar", "sinc", "special_sinc", "special_bessel_j0", "special_bessel_j1"}
@@ -32,7 +32,8 @@ class Watch(TorchFunctionMode):
         """The size of the largest tensor given to an operation that depends on its layout."""
         self.cut = self.exported = False
         """Whether a gradient was lost, and whether any value was taken out of torch."""
-        self.risky = False
+        self.risky = self.raises_in_place = False
+        """Whether `is_risky` held, and whether it has `**=`, which vmap cannot differentiate."""
         self.phases: list[Tensor] = []
         """What depends on the parameters, and goes into a periodic function."""
 
@@ -51,7 +52,8 @@ class Watch(TorchFunctionMode):
         if is_periodic(name) or rotates:
             self.phases += [tensor for tensor in tensors if tensor.requires_grad]
         result = func(*args, **(kwargs or {}))
-        self.risky = self.risky or is_risky(name, args, result)
+        self.risky = self.risky or is_risky(name, args, kwargs or {}, result)
+        self.raises_in_place |= out_of_place(name) == "pow" != name
         if isinstance(result, Tensor):
             self.largest = max(self.largest, result.numel())
             self.total += result.numel()

@@ -1,5 +1,6 @@
 """The result of a Bayesian fit."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -21,6 +22,7 @@ BLOCK_ELEMENTS = 2**17
 """So many draws stay in the cache while they are sorted or centred."""
 SHORTEST_BLOCK = 1024
 """A matrix product over fewer draws leaves the CPU idle."""
+TIGHTER = 0.9
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -44,10 +46,14 @@ class Posterior(Result):
     _COLUMNS: ClassVar = ("log_evidence", "log_evidence_error", "ess")
 
     def interval(self, level: float = ONE_SIGMA) -> dict[str, Interval]:
-        """Each parameter's central credible interval, as (lower, upper)."""
-        return {
-            name: Interval(*quantiles(draws, tails(level))) for name, draws in self.samples.items()
-        }
+        """Each parameter's central credible interval, as (lower, upper).
+
+        That of a phase may cross an end of its range.
+        """
+        chains = dict(self.samples)
+        for name, turn in self.diagnostics.get("turns", {}).items():
+            chains[name] = unwrapped(chains[name], turn, self.support[name]["lower"])
+        return {name: Interval(*quantiles(draws, tails(level))) for name, draws in chains.items()}
 
     def corner(
         self,
@@ -97,6 +103,19 @@ def summarise(names: Sequence[str], draws: Tensor) -> dict[str, Any]:
         "errors": by_name(names, (high - low) / 2),
         "cov": cov,
     }
+
+
+def unwrapped(draws: Tensor, turn: float, low: Tensor | float) -> Tensor:
+    """Draws (..., draws) of a phase, with those at both ends of its range brought together.
+
+    Their median stays in the range. Draws that fill the whole turn are left as they are.
+    """
+    angles = draws * (2 * math.pi / turn)
+    mean = torch.complex(angles.cos().mean(-1, True), angles.sin().mean(-1, True))
+    centre = mean.angle() * (turn / (2 * math.pi))
+    joined = draws - turn * ((draws - centre) / turn).round()
+    joined -= turn * ((joined.median(-1, True).values - low) / turn).floor()
+    return joined.where(joined.std(-1, keepdim=True) < TIGHTER * draws.std(-1, keepdim=True), draws)
 
 
 def covariance(draws: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from steadfit.engines.linear import linear_system
-from steadfit.errors import InputError
 from steadfit.problem.anchoring import anchored
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve, jacobian
 from steadfit.problem.objects import picked
@@ -57,17 +56,9 @@ class Predictor:
     def away_from(self, fitted_x: Tensor, x: Tensor) -> Self:
         """The predictor to use at x, for a curve that is not `pointwise`."""
         assert isinstance(self.curve, FunctionCurve)
-        if torch.equal(x, fitted_x):
+        if x.shape == fitted_x.shape and ((x == fitted_x) | ~x.isfinite()).all():
             return self
-        curve = anchored(self.curve, fitted_x, self.theta)
-        try:
-            curve.evaluate(curve.inputs(x), self.theta)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise InputError(
-                f"The model fails at these x ({error}). If it holds an array as long as the data, "
-                "it can be predicted only at the data's x."
-            ) from error
-        return replace(self, curve=curve)
+        return replace(self, curve=anchored(self.curve, fitted_x, self.theta))
 
     def predict(self, x: Tensor, level: float, variance: Tensor | None) -> Prediction:
         """At x (objects or 1, points, ...), as (objects, points).
