@@ -24,6 +24,12 @@ def branching(x, a, b):
     return a + (b if b > 0 else 2 * b) * (x - x.mean())
 
 
+def masked(x, a, b):
+    offset, curve = x - x.mean(), a + 0 * x
+    curve[offset > 0] += b * offset[offset > 0]
+    return curve
+
+
 # Each with the same curve written for any x, given the x of the fit.
 MODELS = {
     "centred": (
@@ -39,6 +45,15 @@ MODELS = {
         lambda x, a, b: a * x**b / torch.trapezoid(x**b, x),
         lambda x, a, b, at: a * x**b / np.trapezoid(at**b, at),
     ),
+    "NumPy's median": (
+        lambda x, a, b: a + b * (x - np.median(x.cpu())),
+        lambda x, a, b, at: a + b * (x - np.median(at)),
+    ),
+    "length": (
+        lambda x, a, b: a + b * (x - x.sum() / len(x)),
+        lambda x, a, b, at: a + b * (x - at.mean()),
+    ),
+    "masked": (masked, lambda x, a, b, at: a + b * np.maximum(x - at.mean(), 0)),
     "in place": (in_place, lambda x, a, b, at: 2 * a + b * (x - at.mean() + 1)),
     "branching": (branching, lambda x, a, b, at: a + b * (x - at.mean())),
 }
@@ -107,3 +122,22 @@ def test_a_model_with_its_own_template_names_the_cause():
     np.testing.assert_allclose(best.predict(X).value, 2 * X)
     with pytest.raises(sf.InputError, match="array as long as the data"):
         best.predict(NEW)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be batched")
+def test_a_numpy_model_that_would_be_centred_afresh_is_refused():
+    def model(x, a, b):
+        return np.exp(a) + b * (x - np.mean(x))
+
+    post = sf.fit(model, sf.Data(X, simulated("centred"), 0.05), priors=PRIORS, draws=200, seed=0)
+    assert abs(post.predict(X).value.numpy() - simulated("centred")).max() < 0.25
+    with pytest.raises(sf.InputError, match="another curve"):
+        post.predict(NEW)
+
+
+def test_a_convolution_is_called_on_the_new_x():
+    def smoothed(x, a, b):
+        return torch.nn.functional.avg_pool1d((a + b * x**2)[None], 3, 1, 1)[0]
+
+    best = sf.optimize(smoothed, sf.Data(X, smoothed(torch.tensor(X), 1, 2), 0.05))
+    torch.testing.assert_close(best.predict(NEW).value, smoothed(torch.tensor(NEW), 1, 2))

@@ -155,3 +155,5 @@ def test_a_value_in_another_size_of_the_datas_unit_is_refused(argument):
     for given in ({"intercept": 1000 * units.mJy}, {"slope": 2 * units.Jy / units.hour}):
         with pytest.raises(sf.InputError, match="but the fit works in Jy"):
             sf.optimize(sf.models.line, data, **{argument: given})
+    with pytest.raises(sf.InputError, match="but the fit works in rad"):
+        sf.optimize(lambda x, a, b: a * (x + b).sin(), data, **{argument: {"b": 90 * units.deg}})

@@ -172,3 +172,44 @@ def test_a_cubic_in_angstroms_matches_the_closed_form():
 @pytest.mark.parametrize("model", [lambda t, a, b: a * b * t, lambda t, a, b: (a + 0.3 * b) * t])
 def test_two_parameters_that_do_one_job_are_still_unconstrained(model):
     assert sf.optimize(model, dip_at(JD)[0]).status == "unconstrained"
+
+
+def test_a_posterior_across_the_ends_of_a_turn_is_summarised_on_the_circle(tmp_path):
+    days, y = observed(0, phase=0.0)
+    fixed = {"period": torch.tensor(0.584, dtype=torch.float64), "height": 0.3}
+    across, within = (
+        sf.fit(wave, sf.Data(days, y, 0.05), priors=fixed | {"phase": prior}, seed=0)
+        for prior in (Uniform(0.0, 2 * math.pi), Uniform(-math.pi, math.pi))
+    )
+    draws = across.samples["phase"]
+    assert 0 <= draws.min() < 0.01 and 6.27 < draws.max() < 6.2832
+    across.save(tmp_path / "phase.fit")
+    found, expected = (p.interval()["phase"] for p in (sf.load(tmp_path / "phase.fit"), within))
+    # A quantile at 1σ has 1.5 times the error of a mean.
+    noise = 1.5 * SIGMAS * within.errors["phase"] * (1 / across.ess + 1 / within.ess).sqrt()
+    assert abs(across.errors["phase"] - within.errors["phase"]) < noise
+    assert abs(found.upper - found.lower - expected.upper + expected.lower) < 2 * noise
+    assert abs((across.values["phase"] - within.values["phase"]).sin()) < noise
+
+
+def series(t, period, a, b, phase_a, phase_b):
+    angles = 2 * math.pi * t[:, None] * torch.tensor([1.0, 2.0]) / period
+    return torch.sin(angles + torch.stack([phase_a, phase_b])) @ torch.stack([a, b])
+
+
+def nested(t, period, a, b, phase_a, phase_b):
+    angle = 2 * math.pi * t / period + phase_a
+    return a * angle.sin() + b * torch.sin(2 * angle + phase_b)
+
+
+@pytest.mark.parametrize("model", [series, nested])
+def test_harmonics_in_julian_dates(model):
+    days, y = observed(3)
+    y += wave(torch.tensor(days), 0.1, 0.292, 4.0).numpy()
+    priors = dict.fromkeys("ab", Uniform(0.0, 1.0)) | {"period": Uniform(0.55, 0.62)}
+    priors |= dict.fromkeys(["phase_a", "phase_b"], Uniform(0.0, 2 * math.pi))
+    tables = [sf.Data(start + days, y, 0.05) for start in (0.0, JD)]
+    assert_same(*(sf.optimize(model, data, priors=priors) for data in tables), ["period", "a", "b"])
+    near, far = (sf.fit(model, data, priors=priors, draws=5000, seed=0) for data in tables)
+    error = near.log_evidence_error.hypot(far.log_evidence_error)
+    assert abs(far.log_evidence - near.log_evidence) < SIGMAS * error

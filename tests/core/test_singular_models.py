@@ -4,13 +4,25 @@ import numpy as np
 import pytest
 import torch
 from known import SIGMAS
+from pyro.infer import MCMC
 from scipy import optimize
 from torch.distributions import Uniform
 
 import steadfit as sf
 
 X = np.linspace(0, 10, 101)
+
+
+def overwriting(x, a, b):
+    since = x - b
+    since **= 1.5
+    since *= a
+    return torch.where(x > b, since, 0.0)
+
+
 MODELS = {
+    "in place": (overwriting, (2, 3.03)),
+    "keyword": (lambda x, a, b: torch.where(x > b, torch.pow(x - b, exponent=a), 0), (1.5, 3.03)),
     "unused branch": (lambda x, a, b: torch.where(x > b, a * (x - b) ** 1.5, 0.0), (2, 3.03)),
     "zero over zero": (
         lambda x, a, b: a * torch.where(x > 0, (b * x).sin() / (b * x), 1),
@@ -76,3 +88,30 @@ def test_hmc_meets_the_edge_of_where_a_model_is_defined():
     assert (
         abs(draws.mean() - np.average(grid, weights=density)) < SIGMAS * draws.std() / post.ess**0.5
     )
+
+
+def test_a_model_may_overwrite_what_autograd_keeps():
+    def decay(x, a, b):
+        curve = torch.exp(-b * x)
+        curve *= a
+        return curve
+
+    best = sf.optimize(decay, sf.Data(X, 3 * np.exp(-0.4 * X), 0.1))
+    assert [float(value) for value in best.values.values()] == pytest.approx([3, 0.4])
+
+
+def test_the_pyro_model_runs_under_a_samplers_vmap():
+    model, data, values, errors = simulated("root of zero")
+    priors = {"a": Uniform(1.0, 5.0), "b": Uniform(1.0, 5.0)}
+    kernel = sf.ManyChainHMC(sf.pyro_model(model, data, priors=priors), chains=64)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        mcmc = MCMC(kernel, 5, 10, disable_progbar=True)
+        mcmc.run()
+    assert abs(mcmc.get_samples()["a"][-1].mean() - values[0]) < SIGMAS * errors[0] / 64**0.5
+
+
+def test_an_x_error_at_the_end_of_a_models_range_is_named():
+    data = sf.Data(X, 2 * X**0.5, 0.1, xerr=0.01)
+    with pytest.raises(sf.InputError, match="slope of model <lambda> at x = 0"):
+        sf.optimize(lambda x, a, b: a * x**b, data, start={"a": 1, "b": 0.6})
