@@ -75,7 +75,7 @@ def _continued(
 ) -> Any:
     """The model at the x that follow the first so many, with the summaries of those."""
     fitted, new = both[:points], both[points:]
-    copies = {name: value.clone() for name, value in named.items()}
+    copies = {name: _copied(value) for name, value in named.items()}
     with _Summaries(points, lengths) as summaries:
         model(fitted, **copies)
         summaries.turn, summaries.replaying = 0, True
