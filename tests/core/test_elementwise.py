@@ -8,6 +8,7 @@ from known import SIGMAS
 import steadfit as sf
 from steadfit.problem.curves import FunctionCurve
 from steadfit.problem.function import ModelFunction
+from steadfit.problem.probing import examine
 from steadfit.runtime import scoped
 
 POINTS = 128
@@ -69,7 +70,7 @@ OTHERS = {
 
 def examined(model, x):
     function = ModelFunction(model, ("a", "b"))
-    function.examine(x, 0.5 + torch.rand(2, 4))
+    examine(function, x, 0.5 + torch.rand(2, 4))
     return FunctionCurve(names=("a", "b"), function=function)
 
 

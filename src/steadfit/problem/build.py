@@ -23,6 +23,7 @@ from steadfit.problem.noise import Noise
 from steadfit.problem.objects import pick, pick_prior
 from steadfit.problem.observations import Observations, observe
 from steadfit.problem.priors import Prior, PriorSet, checked_priors, require_priors
+from steadfit.problem.probing import examine
 from steadfit.problem.problem import Problem, curve_inputs
 from steadfit.problem.scales import Scales, central_x, scales
 from steadfit.problem.signature import model_name, parameter_names, shared_constants
@@ -147,7 +148,7 @@ class Setup:
         function, x = self.curve.function, self.x[0]
         values = trial[:, : len(self.curve.names)]
         values = values[int(values.isfinite().all(2).all(1).int().argmax())]
-        function.examine(x, values)
+        examine(function, x, values)
         if function.pointwise and self.present is not None:
             # The model may be NaN where y is missing, and need not be run there.
             self.rows, self.x, self.kept = _observed(self.data, self.noise, every_x=False)

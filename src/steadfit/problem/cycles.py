@@ -97,6 +97,13 @@ def cycles(curve: Curve, x: Tensor, theta: Tensor) -> dict[int, Cycle]:
     function = curve.function
     if not (function.periodic and function.differentiable and function.mode == "vmap"):
         return {}
+    try:
+        return _cycles(curve, x, theta)
+    except (RuntimeError, IndexError):
+        return {}  # A step may leave the range of a table inside the model.
+
+
+def _cycles(curve: FunctionCurve, x: Tensor, theta: Tensor) -> dict[int, Cycle]:
     outer = ends(curve, x)
     with torch.enable_grad():
         leaf = theta.clone().requires_grad_()
@@ -106,14 +113,15 @@ def cycles(curve: Curve, x: Tensor, theta: Tensor) -> dict[int, Cycle]:
     rates = angles.detach().diff(dim=1)[:, 0, :, 0] / length
     some = x[:, :: -(-x.shape[1] // CHECKED_POINTS)] if curve.pointwise else x
     here, found = curve.evaluate(some, theta)[..., 0], {}
-    for row in map(curve.names.index, function.periodic):
+    for row in map(curve.names.index, curve.function.periodic):
         operation = int(slopes[..., row].flatten(1).any(1).int().argmax())
         first, last = slopes[operation, ..., row]
-        stepped = theta.clone()
-        stepped[:, row, 0] += 1 / first
-        change = (curve.evaluate(some, stepped)[..., 0] - here).abs().amax(0)
         # A period, too, nearly restores a curve whose x lie far from zero, but not at every x.
-        even = first.isclose(last, 1e-12, 0.0)
+        if not (even := first.isclose(last, 1e-12, 0.0) & (first != 0)).any():
+            continue
+        stepped = theta.clone()
+        stepped[:, row, 0] += (1 / first).where(even, 0.0)
+        change = (curve.evaluate(some, stepped)[..., 0] - here).abs().amax(0)
         restores = even & (change <= SAME_CURVE * (here.amax(0) - here.amin(0)))
         is_epoch = rates[operation].isclose(-first, 1e-3, 0.0)
         start, end = angles[operation, :, :, 0].detach()

@@ -15,6 +15,7 @@ from steadfit.problem.build import curve_names, setup
 from steadfit.problem.curves import Curve, FunctionCurve
 from steadfit.problem.function import ModelFunction
 from steadfit.problem.priors import Prior
+from steadfit.problem.probing import probe
 from steadfit.problem.signature import model_name, parameter_names, shared_constants
 from steadfit.waterfall.blocks import Block
 
@@ -134,7 +135,7 @@ class Signal:
             self._probe_in_time(self.function, self.time, trial)
             return
         try:
-            self.function.probe((self.x,), trial, (self.terms, len(self.x))[self.terms == 1 :])
+            probe(self.function, (self.x,), trial, (self.terms, len(self.x))[self.terms == 1 :])
         except InputError as error:
             if "returns shape" not in str(error):
                 raise
@@ -149,7 +150,7 @@ class Signal:
                 "A model that takes `time` gives one value a cell, so gain has one term."
             )
         times = time[:: -(-len(time) // 8)].unsqueeze(1)
-        function.probe((self.x, times), trial, (len(times), len(self.x)))
+        probe(function, (self.x, times), trial, (len(times), len(self.x)))
         whole, part = (function((self.x, t), trial) for t in (times, times[len(times) // 2 :]))
         if not torch.allclose(whole[:, len(times) // 2 :], part, 1e-10, 0.0, equal_nan=True):
             raise InputError(
