@@ -16,6 +16,7 @@ from steadfit.engines.draws import Draws
 from steadfit.errors import InputError, require_choice
 from steadfit.problem.build import Setup, require_data, setup
 from steadfit.problem.curves import FunctionCurve
+from steadfit.problem.cycles import Phase
 from steadfit.problem.pointwise import CURVED, too_curved
 from steadfit.problem.problem import Problem
 from steadfit.problem.supports import bounds, true_support
@@ -138,11 +139,12 @@ def _posterior(
     diagnostics = {
         k: statuses.shaped(v) if isinstance(v, Tensor) else v for k, v in result.diagnostics.items()
     }
-    if turns := _turns(whole):
-        diagnostics["turns"] = turns
+    circular = {whole.names[row]: phase for row, phase in whole.phases.items() if phase.is_one_turn}
+    if circular:
+        diagnostics["turns"] = {name: abs(phase.step) for name, phase in circular.items()}
     return Posterior(
         **described(whole, statuses),
-        **_summary(whole, names, samples if statuses.catalogue else samples[0]),
+        **_summary(names, samples if statuses.catalogue else samples[0], circular),
         method=result.diagnostics["method"],
         map=by_name(names, statuses.shaped(problem.reported(peak)[..., 0])),
         ess=statuses.shaped(result.ess),
@@ -155,22 +157,14 @@ def _posterior(
     )
 
 
-def _turns(whole: Setup) -> dict[str, float]:
-    """The length of a turn, for each phase whose range is one."""
-    phases = {whole.names[row]: phase for row, phase in whole.phases.items()}
-    return {
-        k: abs(phase.step) for k, phase in phases.items() if phase.span < 1.01 * abs(phase.step)
-    }
-
-
-def _summary(whole: Setup, names: tuple[str, ...], draws: Tensor) -> dict[str, Any]:
+def _summary(names: tuple[str, ...], draws: Tensor, circular: dict[str, Phase]) -> dict[str, Any]:
     """The samples stay within their priors, but a phase is summarised on the circle."""
-    if not (turns := _turns(whole)):
+    if not circular:
         return summarise(names, draws)
     joined = draws.clone()
-    for name, turn in turns.items():
-        row, low = names.index(name), whole.phases[whole.names.index(name)].low
-        joined[..., row, :] = unwrapped(draws[..., row, :], turn, low)
+    for name, phase in circular.items():
+        row = names.index(name)
+        joined[..., row, :] = unwrapped(draws[..., row, :], abs(phase.step), phase.low)
     return summarise(names, joined) | {"samples": by_name(names, draws.mT)}
 
 

@@ -15,6 +15,7 @@ from steadfit.errors import InputError
 from steadfit.io.atomic import replacing
 from steadfit.io.encoding import Decoder, Encoder
 from steadfit.problem.curves import FunctionCurve
+from steadfit.problem.objects import first_finite
 from steadfit.runtime import scoped
 
 FORMAT = "steadfit-result"
@@ -115,7 +116,7 @@ def _fingerprint(result: Any) -> torch.Tensor | None:
         return None
     data = result.data
     with scoped(data.device, 0):
-        first = predictor.theta.isfinite().flatten(1).all(1).int().argmax().view(1)
+        first = first_finite(predictor.theta)
         chosen = predictor.select(first)
         x = data.x[first] if data.x_per_object else data.x.unsqueeze(0)
         if predictor.curve.function.pointwise:

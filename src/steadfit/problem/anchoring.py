@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from steadfit.errors import InputError
 from steadfit.problem.curves import FunctionCurve
-from steadfit.problem.objects import pick
+from steadfit.problem.objects import first_finite, pick
 
 SAME_CURVE = 1e-3
 """Of its range, for a model that is called on half of the points."""
@@ -99,7 +99,7 @@ def anchored(curve: FunctionCurve, x: Tensor, theta: Tensor) -> FunctionCurve:
     A model that only mixes nearby points, as a convolution does, is returned as it is.
     `theta` (objects, parameters, 1) holds fitted parameters on which to find that out.
     """
-    first, points = theta.isfinite().flatten(1).all(1).int().argmax().view(1), x.shape[1]
+    first, points = first_finite(theta), x.shape[1]
     if not theta[first].isfinite().all():
         return curve
     own, values = pick(x, first), theta[first]

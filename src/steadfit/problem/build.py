@@ -20,7 +20,7 @@ from steadfit.problem.curves import PRIOR_WIDTH, Curve, FunctionCurve, LinearCur
 from steadfit.problem.cycles import Phase, phases
 from steadfit.problem.function import ModelFunction
 from steadfit.problem.noise import Noise
-from steadfit.problem.objects import pick, pick_prior
+from steadfit.problem.objects import first_finite, pick, pick_prior
 from steadfit.problem.observations import Observations, observe
 from steadfit.problem.priors import Prior, PriorSet, checked_priors, require_priors
 from steadfit.problem.probing import examine
@@ -147,7 +147,7 @@ class Setup:
             return True
         function, x = self.curve.function, self.x[0]
         values = trial[:, : len(self.curve.names)]
-        values = values[int(values.isfinite().all(2).all(1).int().argmax())]
+        values = values[int(first_finite(values))]
         examine(function, x, values)
         if function.pointwise and self.present is not None:
             # The model may be NaN where y is missing, and need not be run there.
@@ -159,15 +159,14 @@ class Setup:
 
     def _require_slopes(self, values: Tensor) -> None:
         """Refuse an x with an error at the very end of where the model is defined."""
-        x = self.x
-        left, right, _ = curve_inputs(self.curve, x, self.rows)
-        for end in (x.argmin(1), x.argmax(1)):
-            near = torch.cat([x[:, end], left[:, end], right[:, end]], 1)
+        for end in (self.x.argmin(1), self.x.argmax(1)):
+            x = self.x[:, end]
+            near = torch.cat([x, *curve_inputs(self.curve, x, self.rows.subset(end))[:2]], 1)
             finite = self.curve.evaluate(near, values.unsqueeze(0)).isfinite()
             if (finite[0] & ~finite.all(0)).double().mean() >= 0.5:
                 raise InputError(
                     f"xerr needs the slope of model {model_name(self.model)} at x = "
-                    f"{float(near[0, 0]):g}, but the model is undefined just beside it. Leave "
+                    f"{float(x):g}, but the model is undefined just beside it. Leave "
                     "that point out, or give it no xerr."
                 )
 

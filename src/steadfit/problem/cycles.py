@@ -143,6 +143,11 @@ class Phase(NamedTuple):
     needs_centring: bool
     """Whether it winds, and no other phase that could be centred enters its operation."""
 
+    @property
+    def is_one_turn(self) -> bool:
+        """Whether the prior covers no more than that, so that its two ends meet."""
+        return self.span < 1.01 * abs(self.step)
+
 
 def phases(curve: Curve, x: Tensor, theta: Tensor, priors: Mapping[str, Prior]) -> dict[int, Phase]:
     """By row, from one object's x and trial parameters (1, parameters, 1)."""

@@ -23,6 +23,11 @@ def picked[Tree](holder: Tree, objects: Tensor, axis: int = 0) -> Tree:
     return duplicate
 
 
+def first_finite(values: Tensor) -> Tensor:
+    """The index (1,) of the first object whose values are all finite, or else of the first."""
+    return values.isfinite().flatten(1).all(1).int().argmax().view(1)
+
+
 def map_tensors[Tree](tree: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
     """A copy of a distribution with `change` applied to every floating tensor inside it."""
     if isinstance(tree, Tensor):

@@ -33,7 +33,7 @@ SOURCES = ROOTS | DIVISIONS | POLES | OVERFLOWS
 HARMLESS = 0.5
 
 
-def out_of_place(name: str) -> str:
+def _out_of_place(name: str) -> str:
     """The name of the operation that gives a new tensor, for one that may overwrite its first."""
     if name.startswith("__"):
         return {"__ipow__": "pow", "__idiv__": "div"}.get(name, name)
@@ -47,7 +47,7 @@ def _is_root(name: str, operands: Sequence[Any]) -> bool:
 
 def is_risky(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> bool:
     """Whether an operation on the points shows that a model may need `guarded`."""
-    name, operands = out_of_place(name), [*args, *kwargs.values()]
+    name, operands = _out_of_place(name), [*args, *kwargs.values()]
     if name == "where":
         return True
     if not (isinstance(result, Tensor) and result.requires_grad and result.ndim):
@@ -69,7 +69,7 @@ class _Alarm(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
     ) -> Any:
-        name, kwargs = out_of_place(getattr(func, "__name__", "")), kwargs or {}
+        name, kwargs = _out_of_place(getattr(func, "__name__", "")), kwargs or {}
         result = func(*args, **kwargs)
         if name in SOURCES and result.is_floating_point():
             seen, root = result.detach(), _is_root(name, [*args, *kwargs.values()])
@@ -87,7 +87,7 @@ class _Guard(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict | None = None
     ) -> Any:
         given, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        name = out_of_place(given)
+        name = _out_of_place(given)
         if "out" in kwargs or not (name in SOURCES or name in CARRIERS):
             return func(*args, **kwargs)
         if name != given:

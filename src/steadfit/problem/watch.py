@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from steadfit.problem.singularities import is_risky, out_of_place
+from steadfit.problem.singularities import is_risky
 
 PERIODIC = frozenset(
     {"sin", "cos", "tan", "polar", "sinc", "special_sinc", "special_bessel_j0", "special_bessel_j1"}
@@ -53,7 +53,7 @@ class Watch(TorchFunctionMode):
             self.phases += [tensor for tensor in tensors if tensor.requires_grad]
         result = func(*args, **(kwargs or {}))
         self.risky = self.risky or is_risky(name, args, kwargs or {}, result)
-        self.raises_in_place |= out_of_place(name) == "pow" != name
+        self.raises_in_place |= name in ("pow_", "__ipow__")
         if isinstance(result, Tensor):
             self.largest = max(self.largest, result.numel())
             self.total += result.numel()

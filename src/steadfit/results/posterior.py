@@ -23,6 +23,7 @@ BLOCK_ELEMENTS = 2**17
 SHORTEST_BLOCK = 1024
 """A matrix product over fewer draws leaves the CPU idle."""
 TIGHTER = 0.9
+"""A phase's draws are brought together only if that shrinks their spread to below this share."""
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
