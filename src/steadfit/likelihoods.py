@@ -247,9 +247,7 @@ class _TotalLogAddExp(_LogAddExp):
 
     @staticmethod
     def forward(first: Tensor, second: Tensor) -> Tensor:
-        # Each factor is at most 2, so a thousand of them can share one logarithm.
-        top, factors = _larger_and_factor(first, second)
-        return sum((some.prod(0).log_() for some in factors.split(1000)), top.sum(0))
+        return _total_of(*_larger_and_factor(first, second))
 
     @staticmethod
     def jvp(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
@@ -279,6 +277,11 @@ def _larger_and_factor(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return top, gap.clamp_min_(-200).exp2_().add_(1)
 
 
+def _total_of(top: Tensor, factors: Tensor) -> Tensor:
+    # Each factor is at most 2, so a thousand of them can share one logarithm.
+    return sum((some.prod(0).log_() for some in factors.split(1000)), top.sum(0))
+
+
 def _joint(log_good: Value, log_bad: Value, fraction: Value) -> tuple[Tensor, Tensor]:
     """The log probability of a point together with each value of its flag."""
     log_good, log_bad, fraction = floating(log_good, log_bad, fraction)
@@ -295,6 +298,14 @@ def mixture_total(log_good: Tensor, log_bad: Tensor, fraction: Tensor) -> Tensor
     if not _in_bulk(log_good):
         return mixture(log_good, log_bad, fraction).sum(0)
     return _TotalLogAddExp.apply(*_joint(log_good, log_bad, fraction))
+
+
+def total_and_shares(log_good: Tensor, log_bad: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
+    """`mixture_total` and `outlier_probability` from one exponential, outside autograd."""
+    good, bad = _joint(log_good, log_bad, fraction)
+    top, factors = _larger_and_factor(good, bad)
+    total = _total_of(top, factors)
+    return total, factors.reciprocal_().sub_(0.5).copysign_(good.neg_().add_(bad)).add_(0.5)
 
 
 def flagged(log_good: Value, log_bad: Value, fraction: Value, q: Tensor) -> Tensor:

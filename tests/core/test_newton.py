@@ -6,7 +6,7 @@ import torch
 from torch.distributions import Beta, Gamma, HalfCauchy, LogNormal, Normal, Uniform
 
 import steadfit as sf
-from steadfit.problem import newton
+from steadfit.problem import newton, slopes
 from steadfit.problem.build import setup
 from steadfit.problem.coordinates import Flat, Folded, Fraction, Positive
 from steadfit.problem.priors import PriorSet
@@ -106,3 +106,29 @@ def test_the_gradient_of_any_model_is_exact(model, catalogue, device):
     torch.testing.assert_close(found[0], expected[0], rtol=1e-9, atol=1e-9)
     # Only the curve's own block is approximate.
     torch.testing.assert_close(found[1][:, 3], expected[1][:, 3], rtol=1e-9, atol=1e-9)
+
+
+def wave(x, height, pace):
+    return height * torch.sin(pace * x)
+
+
+@pytest.mark.parametrize("fixed", [{}, {"pace": 1.0}, {"pace": 1.0, "height": 2.0}])
+@pytest.mark.parametrize("limits", [False, True])
+@pytest.mark.parametrize("errors", [None, np.linspace(0.3, 0.9, 40)])
+@pytest.mark.parametrize(
+    ("outliers", "beta"), [(False, None), (True, None), (True, 0.07), ("uniform", 0.5)]
+)
+def test_the_gradient_of_many_draws(outliers, beta, errors, limits, fixed, device):
+    y = Y[[0, 2]]
+    data = sf.Data(X[:, 0], y, errors, upper=limits & (y < -1), lower=limits & (y > 1)).to(device)
+    priors = {"height": Normal(0.0, 2.0), "pace": Gamma(2.0, 3.0)} | fixed
+    with scoped(data.device, seed=0):
+        problem = setup(wave, data, priors, True, outliers).bayesian()
+        problem = problem if beta is None else problem.annealed(torch.tensor([[beta], [1.0]]))
+        assert slopes.applies(problem.noise, problem.rows)
+        u, weight = problem.priors.sample(2, 50), torch.tensor([[0.3], [1.0]])
+        found = problem.gradient(u, weight)
+        with torch.enable_grad():
+            density = weight * problem.log_likelihood(u.requires_grad_()) + problem.log_prior(u)
+            expected = density.detach(), torch.autograd.grad(density.sum(), u)[0]
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-8)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from steadfit import likelihoods
-from steadfit.problem import consensus, features, newton, phases, placement, stranded
+from steadfit.problem import consensus, features, newton, phases, placement, slopes, stranded
 from steadfit.problem.curves import Curve, FunctionCurve, LinearCurve
 from steadfit.problem.noise import Components, Noise, annealed, summed, summed_total
 from steadfit.problem.objects import pick
@@ -140,6 +140,14 @@ class Problem(Target):
 
     def log_likelihood(self, u: Tensor) -> Tensor:
         return summed_total(self.rows, *self._mixture(u))
+
+    def first_order_likelihood(self, u: Tensor) -> Tensor:
+        without_outliers = self.is_bridge and self.beta is None
+        if without_outliers or len(self.inputs) > 1 or not slopes.applies(self.noise, self.rows):
+            return self.log_likelihood(u)
+        theta, values = self.split(u)
+        mean = self.curve_at(theta)[0]
+        return slopes.Total.apply(self.noise, self.rows, self.beta, mean, *values.values())
 
     def hessian(self, u: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
         linear = isinstance(self.curve, LinearCurve) and all(self.priors.affine[: self.curve_dim])

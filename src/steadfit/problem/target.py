@@ -61,6 +61,10 @@ class Target:
     def log_likelihood(self, u: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def first_order_likelihood(self, u: Tensor) -> Tensor:
+        """`log_likelihood`, in a form that need have only a first derivative."""
+        return self.log_likelihood(u)
+
     def select(self, objects: Tensor) -> Self:
         """The same problem for some of the objects, which may repeat."""
         return self
@@ -204,7 +208,7 @@ class Target:
     ) -> tuple[Tensor, Tensor]:
         """The weighted sum of log likelihood and log prior, and its gradient."""
         value, slope = torch.zeros_like(u[:, 0]), torch.zeros_like(u)
-        for chunk, leaf, density in self._graphs(u, likelihood, prior, True):
+        for chunk, leaf, density in self._graphs(u, likelihood, prior, True, once=True):
             value[:, chunk] += density.detach()
             with torch.enable_grad():
                 slope[..., chunk] += derivative(density.sum(), leaf)
@@ -244,14 +248,20 @@ class Target:
         return self.rough_hessian(u, jacobian)
 
     def _graphs(
-        self, u: Tensor, likelihood: float | Tensor, prior: float, jacobian: bool
+        self,
+        u: Tensor,
+        likelihood: float | Tensor,
+        prior: float,
+        jacobian: bool,
+        once: bool = False,
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Shares of the density, each with its own autograd graph, so that memory stays small."""
         for index, part in enumerate(self.parts()):
+            function = part.first_order_likelihood if once else part.log_likelihood
             for chunk in part.chunks(u):
                 with torch.enable_grad():
                     leaf = u[..., chunk].detach().contiguous().requires_grad_()
-                    density = likelihood * part.log_likelihood(leaf)
+                    density = likelihood * function(leaf)
                     if prior and not index:
                         density = density + prior * self.log_prior(leaf, jacobian)
                 yield chunk, leaf, density
