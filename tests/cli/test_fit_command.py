@@ -179,3 +179,11 @@ def test_a_failed_fit_has_its_own_status(run, monkeypatch, failure, status):
     monkeypatch.setitem(vars(sf), "fit", fit)
     found, out, err = run(HOGG)
     assert (found, out) == (status, "") and err.startswith("steadfit:") and "\x1b" not in err
+
+
+def test_a_repeated_log_takes_both_axes(run):
+    twice, once = (
+        run_json(run, f"{HOGG} --method least-squares {words}")["values"]
+        for words in ("--log y --log x", "--log xy")
+    )
+    assert twice == once

@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from astropy import units as u
+from astropy.io import fits
 from astropy.table import MaskedColumn, Table
+from astropy.time import Time
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -380,3 +382,137 @@ def test_a_long_list_of_wanted_rows():
     for names in (ids, ids.astype(str), ids + 0.5):
         chosen = sf.read({"n": names, "x": ids, "y": ids}, x="x", y="y", where={"n": names[::3]})
         assert_array_equal(chosen.x, ids[::3])
+
+
+@pytest.mark.parametrize(
+    "bands", [("1.4GHz", "10GHz"), ("100um", "250 um"), ("0.5-2keV", "2-10keV")]
+)
+def test_a_band_in_a_name_is_no_unit(read, bands):
+    low, high = (f"S({band})" for band in bands)
+    options = {"x": [1, 2], "y": [low, high], "yerr": [1, 1]}
+    assert read(f"id,{low},{high}\nA,100,41\n", **options).y.tolist() == [[100, 41]]
+    assert read(f"id,{low} (mJy),{high} (Jy)\nA,100,41\n", **options).y.tolist() == [[100, 41000]]
+
+
+def test_a_scaled_unit_is_no_band_and_a_logarithm_is_not_scaled(read):
+    assert read("x,y (0.1nm),e (nm)\n1,5000,2\n").yerr.tolist() == pytest.approx([20])
+    with pytest.raises(InputError, match="logB seems to be a logarithm"):
+        read("logA (Jy),logB (mJy)\n0,3\n", x=[1, 2], y=["logA", "logB"], yerr=[1, 1])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "x y e\n(1) (2) (3)",
+        "# x y e\n# (1) (2) (3)",
+        "x y e\n(1) (2) (3)\nd Jy Jy",
+        "x y e\nd Jy Jy\n(1) (2) (3)",
+        "# Columns: x y e",
+        " x, y, e",
+    ],
+)
+def test_headers_of_journals_and_archives(read, header):
+    data = read(f"{header}\n1 10 1\n2 12 1\n3 14 1\n")
+    assert (data.x.tolist(), data.y.tolist()) == ([1, 2, 3], [10, 12, 14])
+    assert data.yerr.tolist() == [1, 1, 1]
+    assert data.y_unit == ("Jy" if "Jy" in header else None)
+
+
+def test_joined_files_must_keep_their_columns_in_order(read):
+    assert read("# x y e\n1 5 .1\n# x y e\n2 6 .1\n").y.tolist() == [5, 6]
+    with pytest.raises(InputError, match="line 3 names the columns again"):
+        read("# x y e\n1 5 .1\n# x e y\n2 .1 6\n3 .1 7\n")
+
+
+@pytest.mark.parametrize(
+    ("header", "error"),
+    [
+        ("x,y (mJy),e (uJy rms)", 0.005),
+        ('x,y (mJy),"e (1 sigma, uJy)"', 0.005),
+        ("x,y (mJy),e (1-sigma; 1e-2 mJy)", 0.05),
+        ("x,y (mJy),e (uJy)\nday,,", 0.005),
+        ("x,y (mJy),e (rel. %)", 0.6),
+        ("x,y (mJy),e (68% CL)", 5),
+        ("x,y (mJy),e (stat + sys)", 5),
+    ],
+)
+def test_a_unit_beside_a_remark(read, header, error):
+    assert read(f"{header}\n1,12,5\n").yerr.tolist() == pytest.approx([error])
+
+
+@pytest.mark.parametrize("unit", ["mmag", "ppm", "relative"])
+def test_a_value_does_not_take_a_unit_that_suits_only_errors(read, unit):
+    with pytest.raises(InputError, match="'y' has no unit"):
+        read(f"x,y,e ({unit})\n1,12.1,5\n")
+
+
+@pytest.mark.parametrize("cells", [("False", "True"), ("0", "1"), ("F", "T"), ("no", "yes")])
+@pytest.mark.parametrize("flag", ["mark=1", "mark=True", "mark!=0", "mark!=false"])
+def test_true_and_one_are_the_same_flag(read, cells, flag):
+    text = "x,y,e,mark\n1,5,1,{}\n2,3,1,{}\n".format(*cells)
+    assert read(text, upper=flag).upper.tolist() == [False, True]
+
+
+def test_a_short_name_for_x_is_not_part_of_a_limit_column(read):
+    data = read("t,y,e,upper_limit\n1,5,1,False\n2,3,1,True\n", x="t", upper="upper_limit")
+    assert data.upper.tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("cell", "advice"),
+    [("10³", "1e3"), ("3.5²", "footnote"), ("2.0±0.1", "separate"), ("2020-01-31", "MJD")],
+)
+def test_cells_that_only_resemble_numbers(read, cell, advice):
+    with pytest.raises(InputError, match=f"line 3, column 'y'.*{advice}"):
+        read(f"x,y,e\n1,2,1\n2,{cell},1\n")
+
+
+def test_faint_limits_in_magnitudes(read):
+    names = {"x": "JD", "y": "Magnitude", "yerr": "Uncertainty"}
+    for sign in "<>":
+        data = read(f"JD,Magnitude,Uncertainty\n1,12,0.1\n2,{sign}14.0,0.1\n", **names)
+        assert data.lower.tolist() == [False, True]
+    with pytest.raises(InputError, match="it is in mag"):
+        read("x,y (mag),e\n1,18,0.1\n2,<19,\n", limit_nsigma=3)
+    assert read("x,y (mag),e\n1,1,0.1\n2,<0.75,\n", limit_nsigma=3).yerr.tolist() == [0.1, 0.25]
+
+
+def test_nulls_of_scaled_fits_columns(tmp_path):
+    columns = [
+        fits.Column("x", "D", array=[1, 2, 3]),
+        fits.Column("y", "I", array=np.array([100, -32768, 300]), null=-32768),
+        fits.Column("n", "I", bzero=32768, null=-32768, array=np.array([0, 2, 3], "u2")),
+    ]
+    table = fits.BinTableHDU.from_columns(columns)
+    table.header["TSCAL2"] = 0.01
+    table.writeto(path := tmp_path / "scaled.fits")
+    assert_array_equal(sf.read(path, x="x", y="y").y, [1, math.nan, 3])
+    assert_array_equal(sf.read(path, x="x", y="n").y, [math.nan, 2, 3])
+
+
+def test_a_readme_s_null_is_a_number(tmp_path):
+    rule = "-" * 80
+    (tmp_path / "ReadMe").write_text(
+        f"Byte-by-byte Description of file: t.dat\n{rule}\n"
+        f"   Bytes Format Units   Label     Explanations\n{rule}\n"
+        "   1-  3  F3.1  d       x         Time\n"
+        f"   5-  9  F5.1  mJy     y         ?=-99 Flux\n{rule}\n"
+    )
+    (tmp_path / "t.dat").write_text("1.0  10.0\n2.0 -99.0\n3.0      \n4.0  12.0\n")
+    assert_array_equal(sf.read(tmp_path / "t.dat", x="x", y="y").y, [10, math.nan, math.nan, 12])
+
+
+def test_times_durations_and_quantities_in_memory():
+    table = {"x": Time([59000.5, 59001.5], format="mjd"), "y": [1 * u.Jy, 2 * u.mJy]}
+    data = sf.read(table, x="x", y="y")
+    assert (data.x.tolist(), data.y.tolist(), data.y_unit) == ([59000.5, 59001.5], [1, 0.002], "Jy")
+    frame = pd.DataFrame({"x": pd.to_timedelta([1, 2], "D"), "y": [1, 2]})
+    with pytest.raises(InputError, match="durations"):
+        sf.read(frame, x="x", y="y")
+
+
+def test_a_logarithmic_axis_takes_no_quantity():
+    x = np.array([1.0, 2, 4, 8])
+    best = sf.least_squares(sf.models.line, sf.Data(x * u.GHz, x**2, 0.1).log10("xy"))
+    with pytest.raises(InputError, match=r"log10\(x / GHz\)"):
+        best.predict(2 * u.GHz)

@@ -259,3 +259,10 @@ def test_a_flare_is_found_in_a_falling_spectrum_of_counts():
     flags = flags_of(np.random.default_rng(0).poisson(rate))
     assert flags[90:94, 60:].mean() > 0.9
     assert not np.delete(flags, np.s_[90:94], 0).any()
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3])
+def test_a_spike_in_very_few_channels(channels):
+    data = 100 + np.random.default_rng(0).normal(size=(80, channels))
+    data[40, 0] += 12
+    assert np.argwhere(flags_of(data)).tolist() == [[40, 0]]

@@ -68,7 +68,7 @@ def _read(args: Namespace) -> Data:
         missing=_missing(args),
         ignore=args.ignore,
         id=args.id,
-        log=args.log,
+        log="".join(sorted(set("".join(args.log)))) if args.log else None,
         units=assignments(args.unit, "--unit"),
         decimal=args.decimal,
         encoding=args.encoding,

@@ -78,7 +78,12 @@ def _columns(add: Any) -> None:
     add("--cov", metavar="FILE", help="the covariance of y, in place of --yerr: text, .npy or FITS")
     add("--systematics", metavar="FILE", help="a covariance to add to the squares of --yerr")
     add("--id", metavar="COL", help="names the points (default: column id, or the row number)")
-    add("--log", choices=("x", "y", "xy"), help="take log10, carrying errors and limits along")
+    add(
+        "--log",
+        action="append",
+        choices=("x", "y", "xy"),
+        help="take log10, carrying errors and limits along",
+    )
 
 
 def _limits(add: Any) -> None:

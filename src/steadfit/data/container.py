@@ -164,7 +164,7 @@ class Data:
             places.refuse(upper & lower, "y", self.y, "it is both an upper and a lower limit.")
             if sides:
                 sides = uncertainties.with_limit_noise(
-                    sides, self.y, upper, lower, limit_nsigma, places
+                    sides, self.y, self.y_unit, upper, lower, limit_nsigma, places
                 )
         uncertainties.check_yerr(sides, self.valid, limits, places)
         yerr, minus, plus = (sides[0] if sides else None), None, None

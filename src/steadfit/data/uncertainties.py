@@ -71,6 +71,7 @@ def drop_blank_bands(
 def with_limit_noise(
     sides: list[Tensor],
     y: Tensor,
+    unit: str | None,
     upper: Tensor,
     lower: Tensor,
     limit_nsigma: float | None,
@@ -103,6 +104,15 @@ def with_limit_noise(
             f"this limit has no noise, and y/{limit_nsigma:g} is the noise only of an upper limit "
             "on a positive flux. Give its yerr, or mark it as missing if it stands for no data.",
         )
+        if unit is not None and unit.partition("(")[0] in ("mag", "dex"):
+            # A small one may be an extinction or an amplitude, of which a third is the noise.
+            places.refuse(
+                unknown & (y > limit_nsigma),
+                "y",
+                y,
+                f"it is in {unit}, and y/{limit_nsigma:g} is the noise only of a linear flux. Give "
+                "its yerr. A faint limit in magnitudes is a lower limit.",
+            )
         noise = torch.where(unknown, y / limit_nsigma, noise)
     return [torch.where(limits, noise, side) for side in sides]
 

@@ -114,8 +114,9 @@ def read(
         raise InputError("xerr and rho are read only with a single column of y.")
     y_options, sides = _y_options(selection, bands, ignored, is_catalogue)
     y_options |= covariance_options(selection, y_options, cov, systematics)
+    about_y = {table.find(name) for band in bands for name in band.limits.names()}
     data = Data(
-        **_x_options(selection, x, xerr, ignored, len(bands) if is_catalogue else None),
+        **_x_options(selection, x, xerr, ignored | about_y, len(bands) if is_catalogue else None),
         **y_options,
         rho=_correlation(selection, rho),
         limit_nsigma=limit_nsigma,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from steadfit.data import Data, as_tensor
+from steadfit.data.units import split_unit
 from steadfit.errors import InputError
 
 
@@ -18,7 +19,7 @@ def abscissa(
 
     `objects` is the result's leading shape. `columns` is used only where there are no `data`.
     """
-    x = _in_unit(x, "x", None if data is None else data.x_unit)
+    x = _in_unit(x, "x", data, "x")
     if data is not None:
         columns = data.x.shape[-1] if data.x_has_columns else 0
     last = (columns,) if columns else ()
@@ -34,7 +35,7 @@ def abscissa(
 
 def given_errors(yerr: Any, data: Data | None, shape: tuple[int, ...], points: int) -> Tensor:
     """A new measurement's `yerr` as (objects, points), for a prediction of this `shape`."""
-    errors = _in_unit(yerr, "yerr", None if data is None else data.y_unit)
+    errors = _in_unit(yerr, "yerr", data, "y")
     if not (errors >= 0).all():
         raise InputError("yerr must not be negative or missing.")
     for wanted in (shape, (math.prod(shape) // points, points)):
@@ -58,10 +59,16 @@ def typical_errors(data: Data | None, points: int) -> Tensor:
     return given.nanmedian(1, keepdim=True).values.expand(-1, points)
 
 
-def _in_unit(value: Any, name: str, unit: str | None) -> Tensor:
-    if unit is not None and getattr(value, "unit", None) is not None:
-        try:
-            value = value.to(unit).value
-        except ValueError as error:
-            raise InputError(f"{name} cannot be converted to the data's unit: {error}") from error
-    return as_tensor(value, name, torch.get_default_device())
+def _in_unit(value: Any, name: str, data: Data | None, axis: str) -> Tensor:
+    numbers, own = split_unit(value, name, torch.get_default_device())
+    if own is None or data is None:
+        return numbers
+    unit, label = getattr(data, f"{axis}_unit"), getattr(data, f"{axis}_label")
+    if unit is None:
+        if label.startswith("log10(") and not str(own).startswith("dex"):
+            raise InputError(f"The fit is in {label}. Pass {name} in that form, as plain numbers.")
+        return numbers
+    try:
+        return as_tensor(own.to(unit, numbers.cpu().numpy()), name, numbers.device)
+    except ValueError as error:
+        raise InputError(f"{name} cannot be converted to the data's unit: {error}") from error

@@ -219,7 +219,7 @@ def _comb(spectrum: Tensor) -> Tensor:
     """The shape that a filter bank repeats in each of its coarse channels, or else ones."""
     count = len(spectrum)
     comb = torch.ones_like(spectrum)
-    if (spectrum <= 0).sum() > count / 4:
+    if count < LEAST_REPEATS or (spectrum <= 0).sum() > count / 4:
         return comb
     logs = spectrum.where(spectrum > 0, math.nan).log()
     least = _jaggedness(logs)

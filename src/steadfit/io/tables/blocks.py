@@ -67,6 +67,8 @@ def _blocks(source: Source, layout: Layout) -> Iterator[str]:
 
 
 def _parse(block: str, layout: Layout, types: Types, decimal: str) -> pa.Table:
+    if "#" in block and any(map(layout.is_reordered_by, set(_NOTE.findall(block)))):
+        raise pa.ArrowInvalid("the header comes again, in another order")
     by_blanks = layout.delimiter == " "
     lines = _words(block) if by_blanks else _delimited(block, layout)
     split = partial(_split, lines, layout, decimal)

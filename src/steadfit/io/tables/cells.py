@@ -14,6 +14,8 @@ UPPER, LOWER = -1, 1
 SIGNS = {"<": UPPER, "<=": UPPER, "≤": UPPER, ">": LOWER, ">=": LOWER, "≥": LOWER}
 
 _TYPOGRAPHY = str.maketrans({"−": "-", "–": "-", "—": "-", "‐": "-", "≤": "<", "≥": ">", "$": None})
+# Normalised, 10³ would be 103.
+_RAISED = str.maketrans(dict.fromkeys("⁰¹²³⁴⁵⁶⁷⁸⁹₀₁₂₃₄₅₆₇₈₉", "^"))
 _NUMBER = re.compile(
     r"(?i)(?:(?P<limit>[<>])=?\s*)?(?P<sign>[-+]?)"
     r"(?P<digits>\d[\d.,]*|[.,]\d+|inf|infinity|nan)(?:[ed](?P<power>[-+]?\d+))?"
@@ -21,6 +23,13 @@ _NUMBER = re.compile(
 _GROUPED = {
     ".": re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
+}
+_ADVICE = {
+    r"\d\s*(±|\+/?-|\\pm)": "Put the value and its error in separate columns.",
+    r"^\d{4}-\d\d-\d\d|^\d\d?/\d\d?/\d\d": "Convert dates to numbers, such as MJD.",
+    r"\d\s*%$": "Put the % in the column's name, as in 'error (%)'.",
+    r"\d.*\^": "Write a power of ten as in 1e3, and remove footnote marks.",
+    r"": "If it stands for no data, name it as missing.",
 }
 
 
@@ -34,7 +43,7 @@ class CellError(ValueError):
 
 def tidy(cell: str) -> str:
     """A cell with ordinary spaces, digits and signs."""
-    return unicodedata.normalize("NFKC", cell).translate(_TYPOGRAPHY).strip()
+    return unicodedata.normalize("NFKC", cell.translate(_RAISED)).translate(_TYPOGRAPHY).strip()
 
 
 def is_number(cell: str) -> bool:
@@ -92,7 +101,8 @@ def _to_plain(cell: str, row: int, decimal: str, stated: bool) -> str:
         return ""
     number = _NUMBER.fullmatch(tidy(cell))
     if number is None:
-        raise CellError(row, "is not a number. If it stands for no data, name it as missing.")
+        advice = next(text for pattern, text in _ADVICE.items() if re.search(pattern, tidy(cell)))
+        raise CellError(row, f"is not a number. {advice}")
     digits, other = number["digits"], "," if decimal == "." else "."
     if other in digits:
         if not (_GROUPED[decimal].fullmatch(digits) and (stated or decimal in digits)):

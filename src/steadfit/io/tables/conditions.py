@@ -14,6 +14,7 @@ from steadfit.io.tables.cells import TEXT, is_missing, to_number
 _CONDITION = re.compile(r"(?s)(?P<column>.+?)(?:(?P<relation>[!=<>]=|[=<>])(?P<values>.*))?")
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _TRUE, _FALSE = {"true", "t", "yes", "y"}, {"false", "f", "no", "n"}
+_BITS = {"true": 1, "false": 0}
 _KINDS_SHOWN = 8
 
 
@@ -55,7 +56,7 @@ class Condition:
         equal = np.zeros(len(numbers), bool)
         wanted: list[float] = []
         for value in self.values:
-            if numbers.dtype == bool and value.lower() in _TRUE | _FALSE:
+            if value.lower() in (_TRUE | _FALSE if numbers.dtype == bool else _BITS):
                 wanted.append(value.lower() in _TRUE)
             elif (number := to_number(value, ".")) is not None:
                 wanted.append(number)
@@ -73,8 +74,12 @@ class Condition:
         # Case can tell two flags apart, so it is ignored only where nothing matches exactly.
         if unmatched := {value.lower() for value in set(self.values) - same}:
             same |= {kind for kind in kinds if kind.lower() in unmatched}
-        if numbers := {to_number(value, ".") for value in self.values} - {None}:
+        numbers = {_BITS.get(value.lower(), to_number(value, ".")) for value in self.values}
+        if numbers := numbers - {None}:
             same |= {kind for kind in kinds if to_number(kind, decimal) in numbers}
+            said = {kind: kind.lower() for kind in kinds if not is_missing(kind)}
+            if set(said.values()) <= _TRUE | _FALSE:
+                same |= {kind for kind, word in said.items() if (word in _TRUE) in numbers}
         if "" in self.values:
             same |= set(filter(is_missing, kinds))
         return is_one_of(cells, same)

@@ -14,8 +14,8 @@ import numpy as np
 
 from steadfit.errors import InputError
 from steadfit.io.tables.cells import TEXT, shows_decimal_comma
-from steadfit.io.tables.layout import SAMPLE_LINES, Layout, find_layout, split_rows
-from steadfit.io.tables.names import matches, parse_unit, unbracketed, unit_in_name
+from steadfit.io.tables.layout import SAMPLE_LINES, Layout, find_layout, is_comment, split_rows
+from steadfit.io.tables.names import matches, parse_unit, stated_unit, unbracketed, unit_in_name
 from steadfit.io.tables.source import Source
 from steadfit.io.tables.table import MAX_COLUMNS, Parsed, Table, find_column
 
@@ -91,7 +91,7 @@ def _rows(source: Source, layout: Layout) -> Iterator[tuple[int, list[str]]]:
     width, line = len(layout.names), layout.start
     with source.open_text() as file:
         try:
-            for at, cells in split_rows(islice(file, layout.start, None), layout.delimiter):
+            for at, cells in split_rows(_lines(file, layout, source.name), layout.delimiter):
                 line = layout.start + at + 1
                 if len(cells) != width:
                     cells = _mended(cells, layout, f"{source.name}, line {line}")
@@ -102,6 +102,17 @@ def _rows(source: Source, layout: Layout) -> Iterator[tuple[int, list[str]]]:
             raise InputError(
                 f"{source.name}, after line {line}: {error}. Is a quotation mark left open?"
             ) from None
+
+
+def _lines(file: Iterable[str], layout: Layout, title: str) -> Iterator[str]:
+    """Those from the first row on."""
+    for number, line in islice(enumerate(file, 1), layout.start, None):
+        if "#" in line and is_comment(line) and layout.is_reordered_by(line):
+            raise InputError(
+                f"{title}, line {number} names the columns again, in another order. Read the two "
+                "parts as separate files."
+            )
+        yield line
 
 
 def _mended(cells: list[str], layout: Layout, place: str) -> list[str]:
@@ -143,8 +154,8 @@ def _refuse_summary_row(table: Table, last: Iterable[str]) -> None:
 
 
 def _unit(layout: Layout, at: int, from_vizier: bool) -> Any:
-    if not layout.units:
+    stated = layout.units[at] if layout.units else ""
+    if not stated.strip(" -"):
         return unit_in_name(layout.names[at])
-    if from_vizier:  # there, square brackets mean a logarithm
-        return parse_unit(layout.units[at], "cds")
-    return parse_unit(unbracketed(layout.units[at]))
+    # In VizieR's files, square brackets mean a logarithm.
+    return parse_unit(stated, "cds") if from_vizier else stated_unit(unbracketed(stated))

@@ -10,8 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from steadfit.errors import InputError
-from steadfit.io.tables.cells import is_number
+from steadfit.io.tables.cells import is_number, to_number
 from steadfit.io.tables.delimited import read_delimited
 from steadfit.io.tables.layout import SAMPLE_LINES
 from steadfit.io.tables.memory import from_memory
@@ -111,19 +113,37 @@ def _by_astropy(source: Source, kind: str, hdu: int | str | None, readme: Path |
             warnings.simplefilter("ignore", UnitsWarning)
             warnings.simplefilter("ignore", VOWarning)
             if kind in ("fits", "votable"):
-                return _read_container(source, kind, hdu)
+                return (_read_fits if kind == "fits" else _read_votable)(source, hdu)
             return _read_text(source, kind, readme)
     except Exception as error:  # astropy has no one type for a damaged file
         where = _line_of_quoted_cell(source, str(error)) if kind != "fits" else ""
         raise InputError(f"Cannot read {source.name}{where} as {kind.upper()}: {error}") from error
 
 
-def _read_container(source: Source, kind: str, hdu: int | str | None) -> Any:
+def _read_fits(source: Source, hdu: int | str | None) -> Any:
+    """TNULL marks an integer before it is scaled. Astropy's tables compare it with the scaled."""
+    from astropy.io import fits
+    from astropy.table import MaskedColumn
+    from astropy.table import Table as AstropyTable
+
+    with source.open() as file, fits.open(file, memmap=False, character_as_bytes=True) as hdus:
+        chosen = [each for each in (hdus if hdu is None else [hdus[hdu]]) if not each.is_image]
+        if not chosen:
+            raise ValueError("it has no table." if hdu is None else f"hdu {hdu!r} is no table.")
+        rows, gaps = chosen[0].data, {}
+        for column in rows.columns:
+            if isinstance(column.null, int) and (column.bscale or column.bzero):
+                gaps[column.name], column.null = np.asarray(rows)[column.name] == column.null, None
+        table = AstropyTable.read(hdus, format="fits", hdu=hdu, unit_parse_strict="silent")
+    for name, gap in gaps.items():
+        table[name] = MaskedColumn(table[name], mask=gap)
+    return table
+
+
+def _read_votable(source: Source, hdu: int | str | None) -> Any:
     from astropy.table import Table as AstropyTable
 
     with source.open() as file:
-        if kind == "fits":
-            return AstropyTable.read(file, format="fits", hdu=hdu, unit_parse_strict="silent")
         content = file.read()
     if re.search(rb"<(\w+:)?STREAM[^>]{0,1000}href", content):
         raise ValueError("its rows are in another file or at an address, which is not followed.")
@@ -134,15 +154,25 @@ def _read_container(source: Source, kind: str, hdu: int | str | None) -> Any:
 
 def _read_text(source: Source, kind: str, readme: Path | None) -> Any:
     from astropy.io import ascii as text_formats
+    from astropy.table import MaskedColumn
 
     with source.open_text() as file:
         lines = [line.rstrip("\n") for line in file if line.strip()]
-    if readme is None:
+    if kind not in ("cds", "mrt"):
         return text_formats.read(lines, format=kind, guess=False)
-    reader = text_formats.Cds(readme=str(readme.expanduser().resolve(strict=True)))
-    reader.data.table_name = source.name.removesuffix(".gz")
+    if readme is None:
+        reader = text_formats.Mrt()
+    else:
+        reader = text_formats.Cds(readme=str(readme.expanduser().resolve(strict=True)))
+        reader.data.table_name = source.name.removesuffix(".gz")
     reader.data.fill_values = [("", "0")]  # blank cells are masked, as astropy's `read` has it
-    return reader.read(lines)
+    table = reader.read(lines)
+    for column in reader.header.cols:
+        # Astropy compares text, so that "?=-99" would miss a cell of -99.0.
+        null = to_number(getattr(column, "null", None) or "", ".")
+        if null is not None and (cells := table[column.name]).dtype.kind in "fi":
+            table[column.name] = MaskedColumn(cells, mask=np.ma.filled(cells == null, True))
+    return table
 
 
 def _line_of_quoted_cell(source: Source, message: str) -> str:

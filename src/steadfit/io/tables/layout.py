@@ -22,6 +22,7 @@ COMMENT_MARK = r"#(?!N/A|[A-Z/0]{3,5}[!?])"
 # "+---+" is the frame that TOPCAT and database shells draw round a table, and ``` Markdown's.
 _COMMENT = re.compile(rf"\s*({COMMENT_MARK}|(```\w*|\+[-=+]{{2,}}\+) *$)")
 _RULE = re.compile(r":?[-=]+:?")
+_LEAD_IN = re.compile(r"(?i)^(col(umn)?s?|fields?|format|header|names)\s*:\s*")
 _QUOTED_WORD = re.compile(r'"([^"]*)"|(\S+)')
 
 
@@ -38,6 +39,13 @@ class Layout:
     def rows_have_spare_cell(self) -> bool:
         """Whether a delimiter ends every row but the header."""
         return all(len(row) > len(self.names) and not row[-1].strip() for row in self.sample)
+
+    def is_reordered_by(self, comment: str) -> bool:
+        """Whether it is the header again, in another order, as where files have been joined."""
+        if len(comment) < len(self.names) or self.names[0] not in comment:
+            return False
+        names = _names(comment, self.delimiter)
+        return names != self.names and sorted(names) == sorted(self.names)
 
 
 def is_comment(line: str) -> bool:
@@ -80,11 +88,13 @@ def find_layout(head: Sequence[str], wanted: Sequence[str], title: str) -> Layou
     below = [(at, cells) for at, cells in rows[delimiter].items() if header is None or at > header]
     if header is None:
         below = below[_first_data_row(rows[delimiter], len(names)) :]
+    below[:2] = [(at, cells) for at, cells in below[:2] if not _numbers_columns(cells)]
     units: list[str] = []
     if header is not None and _starts_with_units([cells for _, cells in below[:2]], names, wanted):
         units = [cell.strip() for cell in below.pop(0)[1]]
     elif header is not None:
         units = _commented_units(head[header + 1 : header + 2], delimiter, len(names))
+        units = [] if _numbers_columns(units) else units
     if below and header is not None and _is_rule(below[0][1]):
         below.pop(0)
     start = below[0][0] if below else len(head)
@@ -116,11 +126,12 @@ def _names(line: str, delimiter: str) -> list[str]:
     """The names on a line, which may be a comment."""
     bare = line.lstrip(" #%") if line.lstrip(" ")[:1] in ("#", "%") else line
     names: list[str] = []
-    for cell in _cells(bare, delimiter):
+    for cell in _cells(_LEAD_IN.sub("", bare), delimiter):
         if delimiter == " " and names and re.fullmatch(r"\(.*\)|\[(?!\w+/[A-Z]\w?\]).*\]", cell):
             names[-1] += f" {cell}"  # a unit, as in "flux (Jy)", but no abundance, as in [Fe/H]
         else:
-            names.append(cell.strip())
+            # ZTF's light curves have commas in the header, and blanks in the rows.
+            names.append(cell.strip().removesuffix("," * (delimiter == " ")))
     return names
 
 
@@ -209,6 +220,11 @@ def _first_data_row(rows: Rows, width: int) -> int:
 def _is_rule(cells: list[str]) -> bool:
     filled = [tidy(cell) for cell in cells if cell.strip()]
     return all(_RULE.fullmatch(cell) for cell in filled)
+
+
+def _numbers_columns(cells: list[str]) -> bool:
+    """Whether it is a journal's row of (1), (2), (3)."""
+    return all(re.fullmatch(r"\(\d+\)", cell.strip()) for cell in cells)
 
 
 def _starts_with_units(rows: list[list[str]], names: list[str], wanted: Sequence[str]) -> bool:

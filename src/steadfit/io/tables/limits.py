@@ -7,7 +7,6 @@ from itertools import filterfalse
 
 import numpy as np
 
-from steadfit.data.units import scale_between
 from steadfit.errors import InputError
 from steadfit.io.tables.cells import LOWER, SIGNS, TEXT, UPPER, is_missing
 from steadfit.io.tables.conditions import Condition, is_one_of, kinds_in
@@ -44,6 +43,8 @@ def with_limits(
     """Column `at`, with every limit's threshold in its values and its side in its signs."""
     table = selection.table
     numbers = selection.numbers(at)
+    if _is_aavso_magnitude(table.names, at) and not (numbers.signs == LOWER).any():
+        numbers = replace(numbers, signs=-numbers.signs)
     named = {table.find(name) for name in told.names()}
     sign_column = table.find(told.signs) if told.signs else _cds_signs(selection, at, ignored)
     if sign_column is not None:
@@ -74,6 +75,11 @@ def without_limits(selection: Selection, at: int, ignored: Collection[int]) -> N
         if other not in ignored and _is_named_as_limit(name, selection.table.names[at], False):
             selection.refuse(_marks(selection, other), other, f"{reason} If not, ignore it.")
     return selection.unsigned(at, reason)
+
+
+def _is_aavso_magnitude(names: Sequence[str], at: int) -> bool:
+    """In the AAVSO's downloads, <14 means fainter than 14, which is a larger number."""
+    return at == 1 and list(names[:3]) == ["JD", "Magnitude", "Uncertainty"]
 
 
 def _cds_signs(selection: Selection, at: int, ignored: Collection[int]) -> int | None:
@@ -117,7 +123,7 @@ def _with_thresholds(
     limits = selection.numbers(own)
     name = selection.table.names[own]
     selection.refuse(limits.signs == -side, own, "has the sign of the other kind of limit.")
-    thresholds = limits.values * scale_between(limits.unit, numbers.unit, name, numbers.label)
+    thresholds = limits.values * limits.scale_to(numbers)
     present = np.isfinite(thresholds)
     if flagged:
         rows = numbers.signs == side
@@ -142,9 +148,8 @@ def _words_of(name: str, of: str, bare_word_counts: bool = True) -> list[str]:
     """A column's name, and what is left of it without the name of the column it may describe."""
     name, own = loose(split_name(name)[0]), loose(split_name(of)[0])
     words = [name] * bare_word_counts
-    if own and own in name:
-        words += [name.removeprefix(own).strip("_"), name.removesuffix(own).strip("_")]
-    return words
+    rests = (name.removeprefix(own), name.removesuffix(own))
+    return words + [rest.strip("_") for rest in rests if rest != name]
 
 
 def _says_not_detected(selection: Selection, other: int, at: int) -> bool:

@@ -1,14 +1,16 @@
 """Columns of values with their errors, brought to one unit."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from steadfit.data.units import error_in_unit, error_scale, scale_between
+from steadfit.data.units import error_in_unit, error_scale
 from steadfit.errors import InputError
 from steadfit.io.tables.selection import Numbers, Selection
 
+_FOR_ERRORS_ONLY = re.compile(r"(?i)%|mmag|pp[mt]|(rel|frac).*")
 _SIGNED = "is a limit, not an error. Name a column of limits as upper_values or lower_values."
 
 
@@ -19,7 +21,7 @@ def in_one_unit(columns: list[Numbers]) -> list[Numbers]:
 
 
 def _in_unit_of(first: Numbers, other: Numbers) -> Numbers:
-    scale = scale_between(other.unit, first.unit, other.label, first.label)
+    scale = other.scale_to(first)
     errors = tuple(side * abs(scale) for side in other.errors)
     return replace(other, values=other.values * scale, errors=errors, unit=first.unit)
 
@@ -35,7 +37,7 @@ def with_errors(selection: Selection, column: Numbers, spec: Any, argument: str)
     if column.unit is None and isinstance(sides[0], str):
         # A column without a unit takes that of its errors: "V" beside "error (mag)".
         unit = selection.unit(selection.table.find(sides[0]))
-        column = column if _is_percent(unit) else replace(column, unit=unit)
+        column = column if _FOR_ERRORS_ONLY.fullmatch(str(unit)) else replace(column, unit=unit)
     errors = tuple(
         _from_column(selection, side, argument, column, is_minus=is_pair and at == 0)
         if isinstance(side, str)

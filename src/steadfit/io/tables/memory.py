@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from steadfit.data import as_tensor
+from steadfit.data.units import split_unit
 from steadfit.errors import InputError
 from steadfit.io.tables.cells import TEXT
 from steadfit.io.tables.names import unit_in_name
@@ -34,6 +35,8 @@ def from_memory(table: Any, title: str, decimal: str | None) -> Table:
 
 def plain_cells(column: Any, name: str = "column") -> np.ndarray:
     """Numbers with NaN where masked, booleans, or stripped text that is empty where masked."""
+    if hasattr(column, "jd1") and np.asarray(column.value).dtype.kind == "f":
+        column = column.value  # a Time that is kept as JD or MJD, say
     if hasattr(column, "isna"):
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
             return np.asarray(column)
@@ -47,6 +50,8 @@ def plain_cells(column: Any, name: str = "column") -> np.ndarray:
     if hasattr(column, "jd1") or hasattr(column, "is_cuda"):
         return as_tensor(column, name).detach().cpu().numpy()
     values = np.asarray(getattr(column, "unmasked", column))
+    if values.dtype.kind == "m":
+        raise InputError(f"{name} holds durations. Convert them to numbers, such as days.")
     if values.dtype.kind in "fiub" and not gaps.any():
         return values
     # Long identifiers would be rounded as floats, so with gaps they become text.
@@ -75,4 +80,12 @@ def _named_columns(table: Any) -> tuple[list[str], list[Any]]:
             "read takes a file's path, an astropy table, a pandas frame or a dict of columns, "
             f"not {type(table).__name__}. For plain arrays, use steadfit.Data."
         )
-    return [str(name).strip() for name, _ in pairs], [column for _, column in pairs]
+    return [str(name).strip() for name, _ in pairs], [_joined(*pair) for pair in pairs]
+
+
+def _joined(name: Any, column: Any) -> Any:
+    """A list of quantities as one quantity, and any other column as it is."""
+    if not (isinstance(column, list | tuple) and column and hasattr(column[0], "unit")):
+        return column
+    numbers, unit = split_unit(column, f"column {name!r}", "cpu")
+    return numbers.numpy() if unit is None else numbers.numpy() * unit

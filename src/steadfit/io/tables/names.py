@@ -5,10 +5,19 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
-_WITH_UNIT = re.compile(r"(?P<name>.*?\S)(?P<gap>\s*)(?:\[(?P<square>.+)\]|\((?P<round>.+)\))")
+_WITH_UNIT = re.compile(
+    r"(?P<name>.*?\S)(?P<gap>\s*)(?:\[(?P<square>.+)\]|\((?P<round>(?:[^()]|\([^()]*\))+)\))"
+)
 _FUNCTION = re.compile(r"(?i)(log|log10|lg|ln|exp|sqrt|sin|cos|tan|abs)$")
 _POSITION = re.compile(r"(?i)col([1-9]\d*)")
-_REMARK = re.compile(r"(?i)sig|σ|stat|sys|tot|rms|std|err|obs|up|low|plus|minus|%|^[-+±]$")
+_REMARK = re.compile(
+    r"(?i)(?<![\w.+-])\d*[\s-]*(sig\w*|σ)|\d\s*%|[,;]|^[-+±]$"
+    r"|\b(stat|sys|tot|rms|std|err|obs|up|low|plus|minus|rel(?=\S*\s*%))[a-z]*\.?"
+)
+# A band or an aperture, as in S(1.4GHz). CDS's "0.1nm" and "10-6m" are units.
+_BAND = re.compile(
+    r"(?!0\.1\s*nm|10-\d\D)[\d.]+(-[\d.]+)?\s*([kMGT]?(Hz|eV)|[nuµμmc]?m|microns?|AA?|Å|arcsec)"
+)
 # Only fluxes: the K of "mag_K" is a band.
 _JANSKY_SUFFIX = re.compile(r"(?i)_(?P<prefix>[munµ]?)jy$")
 LONGEST_NAME = 200
@@ -77,6 +86,16 @@ def unit_in_name(name: str) -> Any:
     if not text and (suffix := _JANSKY_SUFFIX.search(name)):
         # In capitals, milli could be mega. That stays an unknown unit, which scales to no other.
         text = suffix["prefix"] + ("JY" if suffix["prefix"].isupper() else "Jy")
+    return stated_unit(text)
+
+
+def stated_unit(text: str) -> Any:
+    """The unit in what a header says of a column. A number, a band or a remark is none."""
+    if not re.search(r"[^\d\s.]", text) or _BAND.fullmatch(text):
+        return None
     unit = parse_unit(text)
-    is_remark = _is_unknown(unit) and _REMARK.search(text)
-    return None if is_remark or not re.search(r"[^\d\s.]", text) else unit
+    if not (_is_unknown(unit) and _REMARK.search(text.strip(","))):
+        return unit
+    rest = _REMARK.sub(" ", text).strip()
+    unit = parse_unit(rest) if re.search(r"[^\W\d]{2}|%|^[KmsA]$", rest) else None
+    return None if _is_unknown(unit) else unit

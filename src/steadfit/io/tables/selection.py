@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from steadfit.data.units import scale_between
 from steadfit.errors import InputError
 from steadfit.io.tables.cells import TEXT, CellError, to_number, to_numbers
 from steadfit.io.tables.conditions import Condition
@@ -24,6 +25,16 @@ class Numbers:
     unit: Any
     label: str
     errors: tuple[np.ndarray, ...] = ()  # none, one, or the minus and plus sides
+
+    def scale_to(self, other: "Numbers") -> float:
+        """The factor that takes these values to the unit of `other`."""
+        scale = scale_between(self.unit, other.unit, self.label, other.label)
+        if scale != 1 and self.label.lower().startswith(("log", "lg")):
+            raise InputError(
+                f"{self.label} seems to be a logarithm, so it cannot be scaled from {self.unit} to "
+                f"the {other.unit} of {other.label}. Put both in one unit."
+            )
+        return scale
 
 
 class Selection:
