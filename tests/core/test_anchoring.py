@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from astropy import units as u
 from torch.distributions import Normal
 
 import steadfit as sf
@@ -141,3 +142,43 @@ def test_a_convolution_is_called_on_the_new_x():
 
     best = sf.optimize(smoothed, sf.Data(X, smoothed(torch.tensor(X), 1, 2), 0.05))
     torch.testing.assert_close(best.predict(NEW).value, smoothed(torch.tensor(NEW), 1, 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be batched")
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "shape", [lambda x: np.exp(3 * (x[0] - x)), lambda x: x - x.min(), lambda x: x / x.max()]
+)
+def test_a_numpy_model_that_takes_an_end_of_x_needs_that_end(shape, seed):
+    x = np.sort(np.random.default_rng(seed).uniform(1, 5, 40 + seed))
+    data = sf.Data(x, 1 + 2 * shape(x), 0.05)
+    best = sf.least_squares(lambda x, a, b: a + b * shape(np.asarray(x)), data)
+    ends = [0, 7, -1]
+    np.testing.assert_allclose(best.predict(x[ends]).value, data.y[ends])
+    with pytest.raises(sf.InputError, match="another curve"):
+        best.predict(x[10:20])
+
+
+@pytest.mark.parametrize(
+    "model", [lambda x, a, b: a + b * (x - x[:1]), lambda x, a, b: torch.where(x > x.mean(), a, b)]
+)
+def test_a_slice_and_a_step_at_the_mean_are_continued(model):
+    y = model(*(torch.as_tensor(each, dtype=torch.float64) for each in (X, 1.0, 2.0)))
+    torch.testing.assert_close(sf.optimize(model, sf.Data(X, y, 0.05)).predict(X[-3:])[0], y[-3:])
+
+
+def test_the_padding_of_a_catalogue_stays_out_of_a_mean():
+    x = np.stack([X, np.where(X < 4, X, np.nan)])
+    data = sf.Data(x, 1 + 2 * x, 0.05)
+    with pytest.raises(sf.InputError, match="object 1 lacks some x"):
+        sf.optimize(MODELS["centred"][0], data)
+    best = sf.optimize(lambda x, a, b: a + b * (x - x[0]), data)
+    assert best.values["a"].tolist() == pytest.approx([3, 3])
+
+
+def test_a_waterfall_spectrum_converts_its_frequencies(tmp_path):
+    waterfall = 1 + 2 * X + 0.05 * np.random.default_rng(1).normal(size=(6, len(X)))
+    post = sf.flag(sf.models.line, X * u.GHz, waterfall, seed=0)
+    post.save(tmp_path / "flagged.sf")
+    for result in (post, sf.load(tmp_path / "flagged.sf")):
+        torch.testing.assert_close(result.predict(3000 * u.MHz), post.predict(3.0))

@@ -1,13 +1,14 @@
 """With dates for x, a model gives what it gives on days since the first observation."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from known import SIGMAS
 from scipy import special, stats
-from torch.distributions import Categorical, MixtureSameFamily, Uniform, VonMises
+from torch.distributions import Categorical, MixtureSameFamily, Normal, Uniform, VonMises
 
 import steadfit as sf
 from steadfit.distributions import LogUniform
@@ -213,3 +214,106 @@ def test_harmonics_in_julian_dates(model):
     near, far = (sf.fit(model, data, priors=priors, draws=5000, seed=0) for data in tables)
     error = near.log_evidence_error.hypot(far.log_evidence_error)
     assert abs(far.log_evidence - near.log_evidence) < SIGMAS * error
+
+
+def pair(t, a, b, period):
+    return a * torch.sin(2 * math.pi * t / period) + b * torch.cos(2 * math.pi * t / period)
+
+
+def two_pairs(t, a, b, period, c, d):
+    angle = 4 * math.pi * (t / period % 1)
+    return pair(t, a, b, period) + c * torch.cos(angle) - d * torch.sin(angle)
+
+
+def near_and_far(call, model, origin=JD, device="cpu", **options):
+    days, y = observed(3)
+    tables = (sf.Data(start + days, y, 0.05).to(device) for start in (0.0, origin))
+    return [call(model, data, **options) for data in tables]
+
+
+def assert_same_band(near, far, origin=JD, rtol=0.01):
+    days = np.array([3.0, 15.0, 33.0])
+    expected, found = near.predict(days), far.predict(days + origin)
+    width = expected.upper - expected.lower
+    assert ((found.value - expected.value).abs() < rtol * width).all()
+    torch.testing.assert_close(found.upper - found.lower, width, rtol=rtol, atol=0)
+
+
+@pytest.mark.parametrize("origin", [300.0, JD])
+@pytest.mark.parametrize("prior", [None, Normal(0.0, 1.0), Uniform(-1.0, 1.0)])
+@pytest.mark.parametrize("model", [pair, two_pairs])
+def test_a_sine_and_a_cosine_in_julian_dates(model, prior, origin, device):
+    priors = {} if prior is None else {"a": prior, "b": prior}
+    options = {"start": {"period": 0.585}, "priors": priors}
+    near, far = near_and_far(sf.optimize, model, origin, device, **options)
+    assert_same(far, near, ["period"])
+    assert_same_band(near, far, origin)
+
+
+def test_the_intervals_of_a_sine_and_a_cosine():
+    near, far = near_and_far(sf.optimize, pair, start={"period": 0.585})
+    found = far.interval(0.95)
+    torch.testing.assert_close(found["period"], near.interval(0.95)["period"], rtol=1e-6, atol=0)
+    # The phase at zero is unknown, so either coefficient may be the whole amplitude.
+    days, y = observed(3)
+    start = {"height": 0.3, "period": 0.584}
+    height = sf.optimize(wave, sf.Data(days, y, 0.05), start=start)
+    most, error = float(height.interval(0.95)["height"].upper), float(height.errors["height"])
+    for name in "ab":
+        assert list(map(float, found[name])) == pytest.approx([-most, most], abs=error / 4)
+
+
+@pytest.mark.parametrize("model", [pair, wave])
+@pytest.mark.parametrize("call", [sf.jackknife, partial(sf.bootstrap, resamples=200, seed=0)])
+def test_resampling_in_julian_dates(call, model):
+    near, far = near_and_far(call, model, start={"period": 0.584})
+    assert_same(far, near, ["period"])
+    assert_same_band(near, far)
+
+
+def folded(t, height, period, phase):
+    return height * torch.sin(2 * math.pi * (t / period % 1) + phase)
+
+
+@pytest.mark.parametrize("model", [pair, folded])
+def test_the_posterior_of_a_pair_and_of_a_folded_phase(model):
+    priors = wave_priors()
+    if model is pair:
+        priors = {"a": Normal(0.0, 1.0), "b": Normal(0.0, 1.0), "period": priors["period"]}
+    near, far = near_and_far(sf.fit, model, priors=priors, seed=0)
+    error = near.log_evidence_error.hypot(far.log_evidence_error)
+    assert abs(far.log_evidence - near.log_evidence) < SIGMAS * error
+    noise = (1 / near.ess + 1 / far.ess).sqrt() * near.samples["period"].std()
+    assert abs(far.samples["period"].mean() - near.samples["period"].mean()) < SIGMAS * noise
+    days, y = observed(3)
+    assert (far.predict(JD + days).value.numpy() - y).std() < 0.06
+
+
+@pytest.mark.parametrize(
+    ("model", "priors"),
+    [
+        (pair, {"a": Uniform(0.0, 1.0), "b": Uniform(0.0, 1.0)}),
+        (pair, {"a": Uniform(-0.25, 0.25), "b": Uniform(-0.25, 0.25)}),
+        (wave, {"phase": VonMises(0.0, 0.1)}),
+    ],
+)
+def test_a_prior_on_the_phase_at_a_distant_zero_is_refused(model, priors):
+    days, y = observed(3)
+    data = sf.Data(JD + days, y, 0.05)
+    with pytest.raises(sf.InputError, match="Subtract an epoch"):
+        sf.optimize(model, data, priors=priors, start={"period": 0.584})
+    assert sf.optimize(model, data, priors=priors | {"period": 0.584}).chi2.isfinite()
+
+
+def test_a_catalogue_of_sines_and_cosines_with_their_own_dates():
+    days, y = (np.stack(each) for each in zip(*map(observed, range(3)), strict=True))
+    origins = np.array([[JD], [JD + 500], [59000.0]])
+    near, far = (
+        sf.optimize(pair, sf.Data(days + start, y, 0.05), start={"period": 0.585})
+        for start in (0.0, origins)
+    )
+    for index in range(3):
+        assert_same(far[index], near[index], ["period"])
+        assert_same_band(near[index], far[index], origins[index, 0])
+    found, expected = (best.interval()["period"] for best in (far, near))
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)

@@ -126,3 +126,17 @@ def test_draws_move_to_a_wider_posterior_before_their_weights_collapse():
     assert 0.5 < result.diagnostics["one_step_pareto_k"] < 0.7
     assert abs(result.std()["a"] / 1.7 - 1) < SIGMAS / (2 * result.ess).sqrt()
     assert abs(result.log_evidence_ratio - np.log(1.7)) < SIGMAS * result.log_evidence_ratio_error
+
+
+def test_the_priors_of_a_fit_may_hold_a_fixed_value():
+    priors = {"intercept": 1.0, "slope": Normal(0.0, 1.0)}
+    draws = {"slope": np.random.default_rng(0).normal(size=4000)}
+    moved = sf.reweight(
+        draws,
+        lambda s: 0 * s["slope"],
+        lambda s: -50 * (s["slope"] - 4) ** 2,
+        priors=priors,
+        seed=0,
+    )
+    error = (101 * float(moved.ess)) ** -0.5
+    assert float(moved.mean()["slope"]) == pytest.approx(400 / 101, abs=SIGMAS * error)

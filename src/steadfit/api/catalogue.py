@@ -12,7 +12,7 @@ from steadfit.engines import sampling
 from steadfit.engines.draws import Draws
 from steadfit.engines.exploration import explore, particle_count
 from steadfit.errors import ConvergenceError, InputError
-from steadfit.problem.cycles import Phase
+from steadfit.problem.centring import Centring
 from steadfit.problem.objects import pick_prior
 from steadfit.problem.priors import Prior
 from steadfit.problem.problem import Problem
@@ -28,12 +28,12 @@ BLOCK_NUMBERS = 2**19
 def sample_one(
     problem: Problem,
     priors: Mapping[str, Prior],
-    phases: Mapping[int, Phase],
+    centring: Centring,
     method: str,
     draws: int | None,
 ) -> Draws:
     if method != "nuts":
-        return sample_centred(problem, phases, method, draws)
+        return sample_centred(problem, centring, method, draws)
     from steadfit.engines.markov import stock_nuts
     from steadfit.problem.pyro_model import as_pyro_model
 
@@ -45,7 +45,7 @@ def sample_one(
 def sample_catalogue(
     problem: Problem,
     priors: Mapping[str, Prior],
-    phases: Mapping[int, Phase],
+    centring: Centring,
     method: str,
     draws: int | None,
     statuses: Statuses,
@@ -58,7 +58,7 @@ def sample_catalogue(
     for alone in ledger.pending().unsqueeze(1):
         own = {name: pick_prior(prior, alone) for name, prior in priors.items()}
         with suppress(ConvergenceError, InputError):
-            ledger.store(alone, sample_one(problem.select(alone), own, phases, method, draws))
+            ledger.store(alone, sample_one(problem.select(alone), own, centring, method, draws))
     statuses.mark(~ledger.result.trusted, "not converged")
     return ledger.result
 

@@ -11,7 +11,7 @@ from steadfit.api.flag_model import flag_with_model
 from steadfit.api.flag_request import Request
 from steadfit.data import as_tensor
 from steadfit.data.chunked import is_dask
-from steadfit.data.units import error_in_unit
+from steadfit.data.units import error_in_unit, unit_of
 from steadfit.errors import InputError, require_choice
 from steadfit.io.arrays import decoded
 from steadfit.likelihoods import FORMS
@@ -88,7 +88,7 @@ def flag(
         )
         if isinstance(yerr, tuple):
             raise InputError("flag takes symmetric errors. Pass yerr as one array, not a tuple.")
-        x = _frequencies(x, waterfall, model, device)
+        x_unit, x = unit_of(x), _frequencies(x, waterfall, model, device)
         arrays, shape = aligned(waterfall, gain, yerr, mask)
         cells = _cells(arrays, device, axis, model)
         request = Request(
@@ -104,7 +104,10 @@ def flag(
             draws=draws,
             seed=seed,
         )
-        return flag_without_model(request) if model is None else flag_with_model(model, request)
+        result = flag_without_model(request) if model is None else flag_with_model(model, request)
+    if x_unit is not None:
+        result.diagnostics["x_unit"] = str(x_unit)
+    return result
 
 
 def _chain_axis(correlated: Any, model: Any, form: str) -> str | None:

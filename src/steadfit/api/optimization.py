@@ -16,6 +16,7 @@ from steadfit.estimation.search import Found, search
 from steadfit.estimation.starts import Starts
 from steadfit.estimation.uncertainty import solution
 from steadfit.problem.build import Setup, require_data, setup
+from steadfit.problem.centring import phase_at_zero
 from steadfit.problem.curves import FunctionCurve
 from steadfit.problem.pointwise import CURVED, too_curved
 from steadfit.problem.problem import Problem
@@ -74,10 +75,16 @@ def optimized(whole: Setup, start: Mapping[str, Any] | None) -> tuple[Estimate, 
     needed = tuple(name for name in _fitted_to_y(problem) if name not in whole.given)
     shortage = InputError(too_few(int(statuses.points[0]), needed))
     statuses.refuse(statuses.points < len(needed), "too few points", shortage)
+    centring = whole.centring(phases_too=False)
+    problem = centring.applied(problem)
     found = search(problem, starts)
     found = found._replace(roots=sharpened(problem, found.optimum))
     u = found.optimum.u
     statuses.refuse(~found.optimum.converged, "not converged", ConvergenceError(NO_OPTIMUM))
+    if centring.pairs:
+        beyond = centring.out_of_reach(problem.priors.constrain(u.unsqueeze(-1)))
+        error = phase_at_zero(*(whole.names[row] for row in centring.rows))
+        statuses.refuse(beyond, "not converged", error)
     statuses.refuse(too_curved(problem, whole.x, u.unsqueeze(-1)), "too curved", InputError(CURVED))
     return _estimate_at(whole, problem, found, statuses), problem, u
 
@@ -102,8 +109,12 @@ def _estimate_at(whole: Setup, problem: Problem, found: Found, statuses: Statuse
     if problem.noise.outliers:
         pieces = [some.outlier_probability(u[at]) for at, some in problem.blocks(blocks)]
         probability = whole.per_point(statuses.blanked(torch.cat(pieces)))
+    if problem.curve is not whole.curve:
+        # A result holds the user's own function, in its own parameters.
+        slopes = problem.curve.public_slopes(best.theta[:, :count])
+        best = best._replace(theta=problem.public(best.theta), curve_root=slopes @ best.curve_root)
     predictor = Predictor(
-        curve=problem.curve,
+        curve=whole.curve,
         theta=statuses.blanked(best.theta[:, :count]),
         root=best.curve_root,
         scatter=best.theta[:, count] if problem.noise.scatter else None,

@@ -99,11 +99,11 @@ def fit(
             problem.curve.function.warn_if_slow()
         if draws is not None:
             draws = whole_number("draws", draws, 10, MAX_STORED // (problem.objects * problem.dim))
-        statuses = Statuses(data)
+        statuses, centring = Statuses(data), whole.centring(phases_too=True)
         if data.is_catalogue:
-            result = sample_catalogue(problem, whole.priors, whole.phases, method, draws, statuses)
+            result = sample_catalogue(problem, whole.priors, centring, method, draws, statuses)
         else:
-            result = sample_one(problem, whole.priors, whole.phases, method, draws)
+            result = sample_one(problem, whole.priors, centring, method, draws)
         return _posterior(whole, problem, result, statuses, seed)
 
 

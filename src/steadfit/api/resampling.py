@@ -15,6 +15,9 @@ from steadfit.engines.linear_refits import LinearRefits
 from steadfit.engines.refits import Refits
 from steadfit.errors import ConvergenceError, InputError
 from steadfit.problem.build import Setup, require_data, setup
+from steadfit.problem.centring import with_open_phases
+from steadfit.problem.curves import jacobian
+from steadfit.problem.target import CHUNK_ELEMENTS
 from steadfit.results.estimate import Estimate
 from steadfit.results.posterior import by_name, covariance
 from steadfit.results.prediction import Predictor
@@ -101,6 +104,8 @@ def jackknife(
             )
         inflation = (points - 1) ** 2 / points
         result, theta = _summarised(best, "jackknife", refits.leaving_one_out(), inflation)
+        if isinstance(refits, Refits) and refits.problem.periodic:
+            theta = _straightened(_predictor(best), refits.problem.inputs[0], theta)
         root, dof = inflation**0.5 * _covariance_root(theta), torch.tensor([points - 1.0])
         if result.diagnostics["degenerate"]:
             # The fit rests on one point alone, so the spread of the other refits is no error bar.
@@ -136,7 +141,7 @@ def _fitted(
         raise InputError(
             f"The data do not constrain {', '.join(lost)}, so resampling cannot either."
         )
-    return best, Refits(problem, u, points, ~best.cov.diagonal().isfinite())
+    return best, Refits(*with_open_phases(problem, u), points, ~best.cov.diagonal().isfinite())
 
 
 def _is_least_squares(whole: Setup) -> bool:
@@ -194,6 +199,22 @@ def _acceleration(left_out: Tensor) -> Tensor:
     influence = left_out.mean(1, keepdim=True) - left_out
     influence /= influence.norm(dim=1, keepdim=True)
     return influence.pow_(3).sum(1).nan_to_num() / 6
+
+
+def _straightened(best: Predictor, x: Tensor, theta: Tensor) -> Tensor:
+    """The steps along the tangents at the best fit that come nearest to the refits' curves.
+
+    A linearised band needs those, where a phase at x = 0 is far from linear in the period.
+    """
+    with torch.enable_grad():
+        leaf = best.theta.clone().requires_grad_()
+        mean = best.curve.evaluate(x, leaf)
+    slopes = jacobian(mean, leaf)[:, 0] * (theta != theta[:, :1]).any(1)
+    sizes = slopes.norm(dim=0).clamp(min=1e-300)
+    inverse = torch.linalg.pinv(slopes / sizes, rtol=1e-13) / sizes.unsqueeze(1)
+    step = max(CHUNK_ELEMENTS // (len(mean) * best.curve.size), 1)
+    changes = (best.curve.evaluate(x, some[None]) - mean for some in theta.split(step, 1))
+    return torch.cat([inverse @ change[:, 0] for change in changes], 1)
 
 
 def _covariance_root(theta: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from steadfit.api.batches import Batched, LogLikelihood
 from steadfit.data import as_tensor
@@ -115,6 +116,9 @@ def _log_ratio(draws: dict[str, Tensor], fast: Batched, full: Batched) -> Tensor
 
 
 def _prior_set(priors: Mapping[str, Any], draws: dict[str, Tensor]) -> PriorSet:
+    if isinstance(priors, Mapping):
+        # A parameter that the fit had fixed has no draws.
+        priors = {k: v for k, v in priors.items() if k in draws or isinstance(v, Distribution)}
     checked = checked_priors(priors, draws, next(iter(draws.values())).device)
     require_priors(draws, checked)
     for name, value in draws.items():

@@ -15,11 +15,11 @@ def split_unit(value: Any, name: str, device: Device) -> tuple[Tensor, Any]:
     if (unit := _unit_of_parts(value)) is not None:
         value = [
             as_tensor(_without_unit(part), name, device)
-            * scale_between(_unit_of(part), unit, f"{name}[{row}]", f"the rest of {name}")
+            * scale_between(unit_of(part), unit, f"{name}[{row}]", f"the rest of {name}")
             for row, part in enumerate(value)
         ]
         return as_tensor(value, name, device), unit
-    return as_tensor(value, name, device, copy=True).detach(), _unit_of(value)
+    return as_tensor(value, name, device, copy=True).detach(), unit_of(value)
 
 
 def error_in_unit(
@@ -59,7 +59,8 @@ def scale_between(unit: Any, wanted: Any, name: str, of: str) -> float:
     )
 
 
-def _unit_of(value: Any) -> Any:
+def unit_of(value: Any) -> Any:
+    """The astropy unit of a quantity or a column, or None."""
     unit = getattr(value, "unit", None)
     # pandas has attributes of this name too: a time resolution, or a row called "unit".
     return unit if hasattr(unit, "is_equivalent") and str(unit) else None
@@ -71,11 +72,11 @@ def _unit_of_parts(value: Any) -> Any:
         return None
     if set(map(type, value)) <= {list, tuple, np.ndarray}:
         return None
-    return next((unit for unit in map(_unit_of, value) if unit is not None), None)
+    return next((unit for unit in map(unit_of, value) if unit is not None), None)
 
 
 def _without_unit(value: Any) -> Any:
-    return value if _unit_of(value) is None else value.value
+    return value if unit_of(value) is None else value.value
 
 
 def _of_differences(unit: Any) -> Any:
@@ -88,7 +89,7 @@ def require_unambiguous(value: Any, name: str, x_unit: str | None, y_unit: str |
 
     A model takes plain numbers, and nothing says which of them is a flux or a time.
     """
-    if (unit := _unit_of(value)) is None:
+    if (unit := unit_of(value)) is None:
         return
     from astropy import units
 

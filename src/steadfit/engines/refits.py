@@ -16,6 +16,7 @@ from steadfit.engines.kinks import summit
 from steadfit.engines.optimizer import Optimum
 from steadfit.engines.sharpening import sharpened
 from steadfit.problem.autograd import derivative
+from steadfit.problem.centring import CentredCurve
 from steadfit.problem.curves import jacobian
 from steadfit.problem.problem import Problem
 
@@ -38,7 +39,7 @@ EDGE = 4.0
 
 
 class Refits:
-    """Refits are (all parameters, resamples), with the curve's in its own coordinates.
+    """Refits are (all parameters, resamples), with the curve's as a result holds them.
 
     They are NaN where the climb fails, or leaves a parameter of the curve unconstrained.
     """
@@ -114,7 +115,9 @@ class Refits:
         return torch.where(drifted, start, optimum.u).masked_fill(lost.unsqueeze(1), torch.nan)
 
     def _parameters(self, u: Tensor) -> Tensor:
-        return self.problem.priors.constrain(u.T.unsqueeze(0))[0]
+        problem = self.problem
+        theta = problem.priors.constrain(u.T.unsqueeze(0))
+        return (problem.public(theta) if isinstance(problem.curve, CentredCurve) else theta)[0]
 
 
 class _Secant:

@@ -1,10 +1,13 @@
 """From a best fit to each parameter's profile interval, in the user's own terms."""
 
 from collections.abc import Iterator, Sequence
+from itertools import batched
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
+from steadfit.engines.curvature import inverse_root
 from steadfit.engines.profile import profile_bounds
 from steadfit.estimation.starts import Starts
 from steadfit.problem.build import Setup
@@ -15,6 +18,7 @@ from steadfit.problem.problem import Problem
 
 CURVATURE_ELEMENTS = 2**22
 """Parameters are profiled together while their searches' curvature matrices fit in this."""
+SWEPT = 8192
 LARGEST_LOGARITHM = 700.0
 """A value on the very edge of its range has an infinite logarithm or logit. This one is finite."""
 
@@ -50,9 +54,16 @@ def _groups(whole: Setup) -> Iterator[tuple[Setup, Sequence[str]]]:
 def _intervals(
     exposed: Setup, best: Tensor, names: Sequence[str], sigmas: float
 ) -> dict[str, Tensor]:
-    problem = exposed.flat(best.expand(-1, -1, 2))
+    problem, count = exposed.flat(best.expand(-1, -1, 2)), len(exposed.curve.names)
+    centring, swept = exposed.centring(phases_too=False), {}
+    if centring.rows:
+        problem = centring.applied(problem)
+        best = torch.cat([problem.curve.internal(best[:, :count]), best[:, count:]], 1)
+        swept = _swept(problem, best, centring.rows, sigmas)
+        if not (names := [name for name in names if name not in swept]):
+            return swept
     priors = problem.priors
-    guess = torch.cat([Starts(exposed, None).theta, best[:, len(exposed.curve.names) :]], 1)
+    guess = torch.cat([Starts(exposed, None).theta, best[:, count:]], 1)
     edge = torch.where(priors.nonlinear, LARGEST_LOGARITHM, 1e300).unsqueeze(1)
     start, home = (
         priors.unconstrain(theta[:, priors.free_rows]).clamp(-edge, edge) for theta in (best, guess)
@@ -65,7 +76,24 @@ def _intervals(
         problem, start[..., 0], home[..., 0], rows, folded, cycle, sigmas
     )
     values = priors.named(ends)
-    return {name: _rising(values[name]) for name in names}
+    return swept | {name: _rising(values[name]) for name in names}
+
+
+def _swept(problem: Problem, best: Tensor, rows: list[int], sigmas: float) -> dict[str, Tensor]:
+    """The bounds of winding coefficients: their extremes over the centred problem's ellipsoid."""
+    bounds: dict[str, Tensor] = {}
+    priors = problem.priors
+    u = priors.unconstrain(best[:, priors.free_rows])
+    for pair in batched(rows, 2):
+        places, pieces = [priors.free_rows.index(row) for row in pair], []
+        for block, some in problem.blocks(torch.arange(problem.objects)):
+            root = inverse_root(some.hessian(u[block, :, 0], False)[1])[0]
+            axes = torch.linalg.qr(root[:, [*places, *problem.periodic]].mT).Q
+            steps = sigmas * root @ axes @ normalize(torch.randn(axes.shape[2], SWEPT), dim=0)
+            pieces.append(torch.stack(some.reported(u[block] + steps)[:, places].aminmax(dim=2), 2))
+        names = (priors.free[place] for place in places)
+        bounds |= dict(zip(names, torch.cat(pieces).unbind(1), strict=True))
+    return bounds
 
 
 def _cycle_lengths(problem: Problem, best: Tensor) -> Tensor:

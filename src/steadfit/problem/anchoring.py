@@ -42,12 +42,13 @@ class _Summaries(TorchFunctionMode):
         if self.replaying and self.turn in self.kept:
             return self.kept[self.turn]
         result = func(*args, **(kwargs or {}))
-        if not self.replaying and args and self._sums_up(func, args[0], result):
+        if not self.replaying and args and self._sums_up(func, args, result):
             # Copied, since the model may go on to change it in place.
             self.kept[self.turn] = _copied(result)
         return result
 
-    def _sums_up(self, func: Any, given: Any, result: Any) -> bool:
+    def _sums_up(self, func: Any, args: Any, result: Any) -> bool:
+        given = args[0]
         if not (isinstance(given, Tensor) and given.ndim):
             return False
         if isinstance(result, int | torch.Size):
@@ -60,7 +61,8 @@ class _Summaries(TorchFunctionMode):
         if not any(each.ndim for each in outputs):
             return True
         # What a mask picks out is still a number for each of some points.
-        reduces = self.points in given.shape and func is not Tensor.__getitem__
+        picks = func is Tensor.__getitem__ and not (isinstance(args[1], slice) and len(result) == 1)
+        reduces = self.points in given.shape and not picks
         return reduces and not any(self.points in each.shape for each in outputs)
 
 
@@ -93,8 +95,8 @@ class AnchoredCurve(FunctionCurve):
         return torch.cat([each.expand(objects, *each.shape[1:]) for each in (self.fitted_x, x)], 1)
 
 
-def anchored(curve: FunctionCurve, x: Tensor, theta: Tensor) -> FunctionCurve:
-    """The curve that was fitted at x, for any other x.
+def anchored(curve: FunctionCurve, x: Tensor, theta: Tensor, new: Tensor) -> FunctionCurve:
+    """The curve that was fitted at x, for the `new` x.
 
     A model that only mixes nearby points, as a convolution does, is returned as it is.
     `theta` (objects, parameters, 1) holds fitted parameters on which to find that out.
@@ -114,17 +116,38 @@ def anchored(curve: FunctionCurve, x: Tensor, theta: Tensor) -> FunctionCurve:
                 return ((found - fitted[chosen]).abs() / scale).nan_to_num(torch.inf)
         return torch.full((1,), torch.inf)
 
-    shuffled = torch.randperm(points)[: points // 2 + 1]
+    # Two halves, since one of them holds the largest x, and may have no need of a summary.
+    order, half = torch.randperm(points), max(points // 2, 2)
+    shuffled = order[:half], order[-half:]
     for lengths in (False, True):
         continued = partial(_continued, curve.function.function, points, lengths)
         function = replace(curve.function, function=continued)
         candidate = AnchoredCurve(names=curve.names, function=function, fitted_x=x)
-        if errors(candidate.select(first), shuffled).max() < 1e-10:
+        if all(errors(candidate.select(first), some).max() < 1e-10 for some in shuffled):
             return candidate
-    if any(errors(curve, half).median() < SAME_CURVE for half in torch.arange(points).chunk(2)):
+    local = any(errors(curve, half).median() < SAME_CURVE for half in torch.arange(points).chunk(2))
+    if local and all(_spared(curve, own, values, pick(new, first), end) for end in (0, -1)):
         return curve
     raise InputError(
         "At other x the model is another curve, or fails: it depends on all of the fitted x, or "
         "holds an array as long as the data. Predict at the data's x, or give the model a fixed "
         "number in place of the likes of np.mean(x)."
     )
+
+
+def _spared(curve: FunctionCurve, x: Tensor, theta: Tensor, new: Tensor, end: int) -> bool:
+    """Whether the new x have the same first or last `end`, or distant points do not feel it, as
+    they would through `x[0]` or `x.max()`."""
+    along, later = (each.reshape(each.shape[1], -1)[:, 0] for each in (x, new))
+    order = along.argsort()
+    if later[end] == along[end] and later.sort().values[end] == along[order[end]]:
+        return True
+    # Two points are moved together, so that a spacing stays as it was.
+    way = -1 if end else 1
+    outer = torch.tensor([end, end + way, int(order[end])]) % len(along)
+    moved = x.clone()
+    moved[:, outer] -= way * (along.max() - along.min()) / (10 * len(along))
+    before, after = (curve.evaluate(each, theta).flatten() for each in (x, moved))
+    change = (after - before).abs().index_fill(0, outer, 0.0)
+    far = change[: -(len(along) // 4 + 1)] if end else change[len(along) // 4 + 1 :]
+    return not (far > 1e-12 * before.abs().max()).any()

@@ -15,13 +15,14 @@ from steadfit.data import Data, anywhere
 from steadfit.data.chunked import ChunkedCatalogue
 from steadfit.data.units import require_unambiguous
 from steadfit.errors import InputError, NoDataError
+from steadfit.problem.centring import Centring, Quadrature, quadratures
 from steadfit.problem.coordinates import Block, Flat, Folded, Fraction, Positive
 from steadfit.problem.curves import PRIOR_WIDTH, Curve, FunctionCurve, LinearCurve, ScaledCurve
-from steadfit.problem.cycles import Phase, phases
+from steadfit.problem.cycles import Phase, phases, uniform_ranges
 from steadfit.problem.function import ModelFunction
 from steadfit.problem.noise import Noise
 from steadfit.problem.objects import first_finite, pick, pick_prior
-from steadfit.problem.observations import Observations, observe
+from steadfit.problem.observations import Observations, filled, observe
 from steadfit.problem.priors import Prior, PriorSet, checked_priors, require_priors
 from steadfit.problem.probing import examine
 from steadfit.problem.problem import Problem, curve_inputs
@@ -31,6 +32,7 @@ from steadfit.problem.spectral import to_microns
 from steadfit.problem.supports import bounds, true_support
 
 MAX_PARAMETERS = 1000
+RAGGED_OBJECTS = 64
 
 
 def require_data(data: Any) -> Data:
@@ -57,7 +59,8 @@ class Setup:
     kept: Tensor | None
     curve: Curve = None  # type: ignore[assignment]
     phases: dict[int, Phase] = field(default_factory=dict)
-    """Known once the model has been probed."""
+    pairs: tuple[Quadrature, ...] = ()
+    """Both are known once the model has been probed."""
 
     @property
     def objects(self) -> int:
@@ -154,8 +157,35 @@ class Setup:
             self.rows, self.x, self.kept = _observed(self.data, self.noise, every_x=False)
         if self.rows.x is not None and function.pointwise and self.objects == 1:
             self._require_slopes(values)
-        self.phases = phases(self.curve, self.x[:1], values[None, :, :1], self.given)
+        if not function.pointwise and self.data.x_per_object and self.present is not None:
+            self._require_no_padding(values)
+        arguments = self.curve, self.x[:1], values[None, :, :1]
+        self.phases = phases(*arguments, uniform_ranges(self.curve, self.given))
+        self.pairs = quadratures(*arguments, self.given)
         return function.pointwise
+
+    def centring(self, phases_too: bool) -> Centring:
+        """A climb follows a winding phase well enough, but a sampler does not."""
+        chosen = {row: p for row, p in self.phases.items() if phases_too and p.needs_centring}
+        return Centring(chosen, self.pairs)
+
+    def _require_no_padding(self, values: Tensor) -> None:
+        """Refuse a model that would take in what stands for an object's missing x."""
+        given = self.data.x[:, self.kept]
+        gaps = ~given.isfinite().reshape(*given.shape[:2], -1).all(2)
+        ragged = (gaps.any(1) & ~gaps.all(1)).nonzero()[:, 0]
+        some = ragged[:: len(ragged) // RAGGED_OBJECTS + 1]
+        if not len(some):
+            return
+        other = filled(given[some].flip(1), ~gaps[some].flip(1)).flip(1)
+        theta = values[None, :, -1:].expand(len(some), -1, -1)
+        one, two = (self.curve.evaluate(x, theta)[..., 0].T for x in (self.x[some], other))
+        for row in (~one.isclose(two, 1e-9, 0.0, True) & ~gaps[some]).nonzero()[:1, 0]:
+            raise InputError(
+                f"model {model_name(self.model)} takes something from all of x, such as its mean, "
+                f"and object {int(some[row])} lacks some x. Make that number a parameter and fix "
+                "it for each object in priors, or fit each data[k] alone."
+            )
 
     def _require_slopes(self, values: Tensor) -> None:
         """Refuse an x with an error at the very end of where the model is defined."""

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ SAME_CURVE = 1e-6
 """Of the curve's range. Rounding in Julian dates stays well below it."""
 NEARLY_WHOLE = 0.99
 """Uniform(0, 6.28) is meant as a whole turn."""
+WINDING = 2.0
+"""From this one of the `levers` on, a phase is better taken in the middle of the data."""
 
 
 class _Arguments(TorchFunctionMode):
@@ -76,6 +78,31 @@ def ends(curve: FunctionCurve, x: Tensor) -> Tensor:
     return x[torch.arange(len(x)).unsqueeze(1), places]
 
 
+def turning(curve: FunctionCurve, outer: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
+    """One draw's `turns` (operations, 2, objects), and their slopes (..., parameters)."""
+    with torch.enable_grad():
+        leaf = theta.clone().requires_grad_()
+        angles = turns(curve, outer, leaf)
+        slopes = jacobian(angles.flatten(0, 1), leaf).unflatten(0, (-1, 2)).nan_to_num()
+    return angles.detach()[..., 0], slopes
+
+
+def levers(slopes: Tensor) -> Tensor:
+    """(operations, objects, parameters): how many times more a period turns the middle of the data
+    than it stretches them. That is their distance from x = 0, in units of their span."""
+    first, last = slopes.unbind(1)
+    stretches = ~first.isclose(last, 1e-12, 0.0)
+    return ((first + last) / (last - first)).abs().where(stretches, 0.0) / 2
+
+
+def can_trace(curve: Curve) -> TypeGuard[FunctionCurve]:
+    """Whether it has periodic operations that can be watched."""
+    if not isinstance(curve, FunctionCurve):
+        return False
+    function = curve.function
+    return bool(function.periodic) and function.differentiable and function.mode == "vmap"
+
+
 class Cycle(NamedTuple):
     """How one parameter turns the first periodic operation that it enters."""
 
@@ -85,17 +112,14 @@ class Cycle(NamedTuple):
     is_epoch: Tensor
     """(objects,): whether it is subtracted from x."""
     winds: Tensor
-    """(objects,): whether x lies so far from zero that the argument is many turns from it too."""
+    """(objects,): whether x lies so far from zero that the period and it are hard to tell apart."""
     others: Tensor
     """(parameters,): which others enter that operation."""
 
 
 def cycles(curve: Curve, x: Tensor, theta: Tensor) -> dict[int, Cycle]:
     """By row, for parameters `theta` (objects, parameters, 1)."""
-    if not isinstance(curve, FunctionCurve):
-        return {}
-    function = curve.function
-    if not (function.periodic and function.differentiable and function.mode == "vmap"):
+    if not can_trace(curve):
         return {}
     try:
         return _cycles(curve, x, theta)
@@ -105,12 +129,9 @@ def cycles(curve: Curve, x: Tensor, theta: Tensor) -> dict[int, Cycle]:
 
 def _cycles(curve: FunctionCurve, x: Tensor, theta: Tensor) -> dict[int, Cycle]:
     outer = ends(curve, x)
-    with torch.enable_grad():
-        leaf = theta.clone().requires_grad_()
-        angles = turns(curve, outer, leaf)
-        slopes = jacobian(angles.flatten(0, 1), leaf).unflatten(0, (-1, 2)).nan_to_num()
+    angles, slopes = turning(curve, outer, theta)
     length = (outer[:, -1] - outer[:, 0]).reshape(len(x), -1)[:, 0]
-    rates = angles.detach().diff(dim=1)[:, 0, :, 0] / length
+    rates = angles.diff(dim=1)[:, 0] / length
     some = x[:, :: -(-x.shape[1] // CHECKED_POINTS)] if curve.pointwise else x
     here, found = curve.evaluate(some, theta)[..., 0], {}
     for row in map(curve.names.index, curve.function.periodic):
@@ -124,8 +145,7 @@ def _cycles(curve: FunctionCurve, x: Tensor, theta: Tensor) -> dict[int, Cycle]:
         change = (curve.evaluate(some, stepped)[..., 0] - here).abs().amax(0)
         restores = even & (change <= SAME_CURVE * (here.amax(0) - here.amin(0)))
         is_epoch = rates[operation].isclose(-first, 1e-3, 0.0)
-        start, end = angles[operation, :, :, 0].detach()
-        winds = (start + end).abs() > 4 * ((end - start).abs() + 1)
+        winds = levers(slopes)[operation].amax(1) > WINDING
         others = slopes[operation].flatten(0, 1).any(0).index_fill(0, torch.tensor(row), False)
         if restores.any():
             step = (1 / first).where(restores, math.nan)
@@ -134,7 +154,7 @@ def _cycles(curve: FunctionCurve, x: Tensor, theta: Tensor) -> dict[int, Cycle]:
 
 
 class Phase(NamedTuple):
-    """A parameter with a step of its own, and a uniform prior that covers a whole one."""
+    """A parameter with a step of its own, and a range, perhaps infinite, that covers one."""
 
     operation: int
     step: float
@@ -149,48 +169,26 @@ class Phase(NamedTuple):
         return self.span < 1.01 * abs(self.step)
 
 
-def phases(curve: Curve, x: Tensor, theta: Tensor, priors: Mapping[str, Prior]) -> dict[int, Phase]:
-    """By row, from one object's x and trial parameters (1, parameters, 1)."""
-    uniform = {
-        row: prior
+def uniform_ranges(curve: Curve, priors: Mapping[str, Prior]) -> dict[int, tuple[float, float]]:
+    """By row, the lower end and the span of each uniform prior that all objects share."""
+    return {
+        row: (float(prior.low), float(prior.high - prior.low))
         for row, name in enumerate(curve.names)
         if isinstance(prior := priors.get(name), Uniform) and prior.batch_shape.numel() == 1
     }
+
+
+def phases(
+    curve: Curve, x: Tensor, theta: Tensor, ranges: Mapping[int, tuple[float, float]]
+) -> dict[int, Phase]:
+    """Among the rows with `ranges`, from one object's x and trial parameters (1, parameters, 1)."""
     # At two sets of parameters, since an epoch's step changes with the period.
-    each = cycles(curve, x, torch.cat([theta, 1.01 * theta])) if uniform else {}
+    each = cycles(curve, x, torch.cat([theta, 1.01 * theta])) if ranges else {}
     found: dict[int, Phase] = {}
     for row, cycle in sorted(each.items(), key=lambda item: int(item[1].others.sum())):
-        if row in uniform and cycle.step[0].isclose(cycle.step[1], 1e-12, 0.0):
-            low, high, step = map(float, (uniform[row].low, uniform[row].high, cycle.step[0]))
+        if row in ranges and cycle.step[0].isclose(cycle.step[1], 1e-12, 0.0):
+            (low, span), step = ranges[row], float(cycle.step[0])
             alone = not any(cycle.others[other] for other in found)
-            if high - low > NEARLY_WHOLE * abs(step):
-                centre = alone and bool(cycle.winds[0])
-                found[row] = Phase(cycle.operation, step, low, high - low, centre)
+            if span > NEARLY_WHOLE * abs(step):
+                found[row] = Phase(cycle.operation, step, low, span, alone and bool(cycle.winds[0]))
     return found
-
-
-@dataclass(kw_only=True)
-class CentredCurve(FunctionCurve):
-    """Its phases are those in the middle of the data, rather than at x = 0.
-
-    With dates for x, the phase at zero winds through its range hundreds of times across the error
-    of a period. Shifting a phase around its range leaves a uniform prior as it was.
-    """
-
-    phases: dict[int, Phase]
-    outer: Tensor
-    """From `ends`."""
-
-    @property
-    def by_point(self) -> bool:
-        return False
-
-    def evaluate(self, inputs: Tensor, theta: Tensor) -> Tensor:
-        return super().evaluate(inputs, self.public(theta))
-
-    def public(self, theta: Tensor) -> Tensor:
-        without = theta.index_fill(1, torch.tensor([*self.phases]), 0.0)
-        middles, values = turns(self, self.outer, without).mean(1), list(theta.unbind(1))
-        for row, (operation, step, low, span, _) in self.phases.items():
-            values[row] = low + (values[row] - low - step * middles[operation]).remainder(span)
-        return torch.stack(values, 1)

@@ -256,11 +256,11 @@ def kept_points(data: Data, every_x: bool) -> tuple[Tensor, Tensor, Tensor | Non
         return x, valid, None
     placed = x.isfinite().reshape(*x.shape[:2], -1).all(2) if every_x else valid
     kept = placed.any(0).nonzero().squeeze(1)
-    x = _filled(x[:, kept], placed[:, kept]) if data.x_per_object else x[:, kept]
+    x = filled(x[:, kept], placed[:, kept]) if data.x_per_object else x[:, kept]
     return x, valid[:, kept], kept
 
 
-def _filled(x: Tensor, valid: Tensor) -> Tensor:
+def filled(x: Tensor, valid: Tensor) -> Tensor:
     """Each object's x, with its first valid x in place of the missing ones."""
     first = x[torch.arange(len(x)), valid.int().argmax(1)].unsqueeze(1).nan_to_num(1.0, 1.0, 1.0)
     return torch.where(valid if x.ndim == 2 else valid.unsqueeze(-1), x, first)

@@ -75,6 +75,9 @@ def _is_pointwise(model: ModelFunction, x: Tensor, values: Tensor) -> bool:
 
     The second test sees a convolution even where the trial curves happen to be flat.
     """
+    # With equal parameters, the two sides of a step would look the same.
+    nudges = torch.arange(len(values)).unsqueeze(1) / (100 * len(values))
+    values = values - nudges * values.where(values != 0, -1.0)
     whole = model((x,), values)
     thirds = zip(x.tensor_split(3), whole.tensor_split(3, 1), strict=True)
     for part, expected in ((part, expected) for part, expected in thirds if len(part)):

@@ -16,7 +16,7 @@ def bounds(support: Constraint) -> list[Tensor]:
     ]
 
 
-def circular_centre(prior: Distribution) -> Tensor | None:
+def circular_centre(prior: object) -> Tensor | None:
     """For a prior on an angle, which torch repeats along the whole line: the middle of one turn."""
     if isinstance(prior, torch.distributions.MixtureSameFamily):
         if (each := circular_centre(prior.component_distribution)) is None:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadfit.data import as_tensor
 from steadfit.errors import InputError
 from steadfit.results.events import FlaggedCells, event_table
 from steadfit.results.intervals import ONE_SIGMA
+from steadfit.results.new_points import in_unit
 from steadfit.results.posterior import Posterior
 from steadfit.results.prediction import Prediction
 from steadfit.runtime import scoped
@@ -103,7 +103,7 @@ class Flagged(Posterior):
                 ".fitted, or run your function on .samples."
             )
         with scoped(self.x.device, seed=0):
-            x = as_tensor(x, "x", self.x.device)
+            x = in_unit(x, "x", self.diagnostics.get("x_unit"))
             predictor, row = self.predictor, x.reshape(1, -1)
             if not predictor.curve.pointwise:
                 predictor = predictor.away_from(self.x.unsqueeze(0), row)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from steadfit.data import Data, as_tensor
-from steadfit.data.units import split_unit
+from steadfit.data.units import split_unit, unit_of
 from steadfit.errors import InputError
 
 
@@ -19,7 +19,7 @@ def abscissa(
 
     `objects` is the result's leading shape. `columns` is used only where there are no `data`.
     """
-    x = _in_unit(x, "x", data, "x")
+    x = _on_axis(x, "x", data, "x")
     if data is not None:
         columns = data.x.shape[-1] if data.x_has_columns else 0
     last = (columns,) if columns else ()
@@ -35,7 +35,7 @@ def abscissa(
 
 def given_errors(yerr: Any, data: Data | None, shape: tuple[int, ...], points: int) -> Tensor:
     """A new measurement's `yerr` as (objects, points), for a prediction of this `shape`."""
-    errors = _in_unit(yerr, "yerr", data, "y")
+    errors = _on_axis(yerr, "yerr", data, "y")
     if not (errors >= 0).all():
         raise InputError("yerr must not be negative or missing.")
     for wanted in (shape, (math.prod(shape) // points, points)):
@@ -59,14 +59,18 @@ def typical_errors(data: Data | None, points: int) -> Tensor:
     return given.nanmedian(1, keepdim=True).values.expand(-1, points)
 
 
-def _in_unit(value: Any, name: str, data: Data | None, axis: str) -> Tensor:
+def _on_axis(value: Any, name: str, data: Data | None, axis: str) -> Tensor:
+    unit, label = (getattr(data, f"{axis}_{part}", None) or "" for part in ("unit", "label"))
+    own = unit_of(value)
+    if label.startswith("log10(") and not unit and own is not None and "dex" not in str(own):
+        raise InputError(f"The fit is in {label}. Pass {name} in that form, as plain numbers.")
+    return in_unit(value, name, unit)
+
+
+def in_unit(value: Any, name: str, unit: str | None) -> Tensor:
+    """The numbers of a quantity in the data's unit, if they have one."""
     numbers, own = split_unit(value, name, torch.get_default_device())
-    if own is None or data is None:
-        return numbers
-    unit, label = getattr(data, f"{axis}_unit"), getattr(data, f"{axis}_label")
-    if unit is None:
-        if label.startswith("log10(") and not str(own).startswith("dex"):
-            raise InputError(f"The fit is in {label}. Pass {name} in that form, as plain numbers.")
+    if own is None or not unit:
         return numbers
     try:
         return as_tensor(own.to(unit, numbers.cpu().numpy()), name, numbers.device)

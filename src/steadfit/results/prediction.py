@@ -58,7 +58,7 @@ class Predictor:
         assert isinstance(self.curve, FunctionCurve)
         if x.shape == fitted_x.shape and ((x == fitted_x) | ~x.isfinite()).all():
             return self
-        return replace(self, curve=anchored(self.curve, fitted_x, self.theta))
+        return replace(self, curve=anchored(self.curve, fitted_x, self.theta, x))
 
     def predict(self, x: Tensor, level: float, variance: Tensor | None) -> Prediction:
         """At x (objects or 1, points, ...), as (objects, points).

@@ -1,0 +1,215 @@
+"""Taking a periodic model's phases in the middle of the data, rather than at x = 0.
+
+With dates for x, the phase at zero winds through its range hundreds of times across the error of a
+period. The coefficients of a sine and a cosine wind round a helix, which no climb can follow.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Normal, Uniform
+
+from steadfit.errors import InputError
+from steadfit.problem.curves import Curve, FunctionCurve, jacobian
+from steadfit.problem.cycles import (
+    WINDING,
+    Phase,
+    can_trace,
+    cycles,
+    ends,
+    levers,
+    phases,
+    turning,
+    turns,
+)
+from steadfit.problem.priors import Prior, PriorSet
+from steadfit.problem.problem import Problem
+from steadfit.problem.supports import circular_centre
+
+HOPELESS = 100.0
+"""From this lever on, a fit fails unless it is centred, or its period's prior is narrow."""
+LOOSE_TURNS = 10.0
+"""That prior is not narrow if it leaves the phase at x = 0 open by so many turns."""
+IN_QUADRATURE = 1e-4
+
+
+class Quadrature(NamedTuple):
+    """The rows of the coefficients of the sine and the cosine of one argument."""
+
+    sine: int
+    cosine: int
+    operation: int
+    sign: int
+    """-1 if one of the terms is subtracted."""
+    reach: float
+    """The amplitude up to which their priors are the same at every phase."""
+
+
+@dataclass(kw_only=True)
+class CentredCurve(FunctionCurve):
+    """Turning a phase or a pair about leaves its prior as it was, and has a Jacobian of one."""
+
+    phases: dict[int, Phase]
+    pairs: tuple[Quadrature, ...]
+    middle: Tensor
+    """The x whose first and last `turns` have the mean that is taken out."""
+
+    @property
+    def by_point(self) -> bool:
+        return False
+
+    def evaluate(self, inputs: Tensor, theta: Tensor) -> Tensor:
+        return super().evaluate(inputs, self.public(theta))
+
+    def public(self, theta: Tensor) -> Tensor:
+        return self._turned(theta, -1)
+
+    def internal(self, values: Tensor) -> Tensor:
+        return self._turned(values, 1)
+
+    def _turned(self, theta: Tensor, way: int) -> Tensor:
+        without = theta.index_fill(1, torch.tensor([*self.phases], dtype=torch.long), 0.0)
+        middles, values = way * turns(self, self.middle, without).mean(1), list(theta.unbind(1))
+        for row, (operation, step, low, span, _) in self.phases.items():
+            turned = values[row] + step * middles[operation]
+            values[row] = turned if span == math.inf else low + (turned - low).remainder(span)
+        for first, second, operation, sign, _ in self.pairs:
+            angle = 2 * math.pi * sign * middles[operation]
+            a, b, cos, sin = values[first], values[second], angle.cos(), angle.sin()
+            values[first], values[second] = a * cos - b * sin, a * sin + b * cos
+        return torch.stack(values, 1)
+
+    def public_slopes(self, theta: Tensor) -> Tensor:
+        with torch.enable_grad():
+            leaf = theta.detach().requires_grad_()
+            return jacobian(self.public(leaf).transpose(0, 1), leaf).transpose(0, 1)
+
+
+class Centring(NamedTuple):
+    """What can be centred in one fit."""
+
+    phases: dict[int, Phase]
+    pairs: tuple[Quadrature, ...]
+
+    @property
+    def rows(self) -> list[int]:
+        return [*self.phases, *(row for pair in self.pairs for row in pair[:2])]
+
+    def applied(self, problem: Problem) -> Problem:
+        """The problem in centred coordinates, or itself if there is nothing to centre."""
+        if not self.rows:
+            return problem
+        curve, centred = problem.curve, problem.changed(problem.rows)
+        assert isinstance(curve, FunctionCurve)
+        middle = ends(curve, problem.inputs[0])
+        if curve.pointwise and middle.ndim == 2:
+            # The mean of two arguments would jump, if the model folds them.
+            middle = middle.mean(1, keepdim=True)
+        centred.curve = CentredCurve(
+            names=curve.names, function=curve.function, middle=middle, **self._asdict()
+        )
+        return centred
+
+    def out_of_reach(self, theta: Tensor) -> Tensor:
+        """For each object, whether some of `theta` lie where a prior depends on the phase."""
+        beyond = torch.zeros(len(theta), dtype=torch.bool)
+        for pair in self.pairs:
+            beyond |= (theta[:, pair.sine].hypot(theta[:, pair.cosine]) > pair.reach).any(1)
+        return beyond
+
+
+def with_open_phases(problem: Problem, u: Tensor) -> tuple[Problem, Tensor]:
+    """One object's problem and its point u (1, dim), with each phase that has no prior centred."""
+    curve, priors, x = problem.curve, problem.priors, problem.inputs[0]
+    rows = [priors.free_rows[place] for place in problem.periodic if priors.unchanged[place]]
+    theta = problem.split(u.unsqueeze(-1))[0]
+    found = phases(curve, x, theta, dict.fromkeys(rows, (0.0, math.inf)))
+    if not (winding := {row: phase for row, phase in found.items() if phase.needs_centring}):
+        return problem, u
+    centred = Centring(winding, curve.pairs if isinstance(curve, CentredCurve) else ()).applied(
+        problem
+    )
+    u, places = u.clone(), [priors.free_rows.index(row) for row in winding]
+    u[:, places] = centred.curve.internal(theta)[:, [*winding], 0]
+    return centred, u
+
+
+def phase_at_zero(*names: str) -> InputError:
+    return InputError(
+        f"The prior on {' and '.join(map(repr, names))} favours some phases at x = 0, which lies "
+        "so far from the data that each cycle count would be a mode of its own. Subtract an epoch "
+        "from x in the model, as in x - 2460000, or use a prior that is the same at every phase."
+    )
+
+
+def quadratures(
+    curve: Curve, x: Tensor, theta: Tensor, priors: Mapping[str, Prior]
+) -> tuple[Quadrature, ...]:
+    """The pairs that wind, from one object's x and trial parameters (1, parameters, 1).
+
+    Raises:
+        InputError: A pair or a phase winds hopelessly, and its prior forbids turning it.
+    """
+    if not (can_trace(curve) and curve.pointwise):
+        return ()
+    outer, names = ends(curve, x), curve.names
+    if outer.sum(1).abs().lt(2 * WINDING * outer.diff(dim=1)[:, 0].abs()).all():
+        return ()
+    theta = theta * (1 + math.pi / 1000)  # Whole days over a round period would have no sine.
+    angles, slopes = turning(curve, outer, theta)
+    lever, spread = levers(slopes)[:, 0], torch.tensor([_spread(priors.get(n)) for n in names])
+    hopeless = ((lever > HOPELESS) & (slopes[:, 0, 0].abs() * spread > LOOSE_TURNS)).any(1)
+    for row, cycle in cycles(curve, x, theta).items():
+        if hopeless[cycle.operation] and circular_centre(priors.get(names[row])) is not None:
+            raise phase_at_zero(names[row])
+    found: list[Quadrature] = []
+    for operation, sine, cosine, sign in _in_quadrature(curve, outer, theta, angles[..., 0]):
+        if lever[operation].max() < WINDING or {sine, cosine} & {r for p in found for r in p[:2]}:
+            continue
+        reach = _reach(priors.get(names[sine]), priors.get(names[cosine]))
+        if reach == math.inf or (reach > 0 and hopeless[operation]):
+            found.append(Quadrature(sine, cosine, operation, sign, reach))
+        elif hopeless[operation]:
+            raise phase_at_zero(names[sine], names[cosine])
+    return tuple(found)
+
+
+def _in_quadrature(
+    curve: FunctionCurve, outer: Tensor, theta: Tensor, angles: Tensor
+) -> list[tuple[int, int, int, int]]:
+    """Each operation, two rows and a sign, for which the curve's slopes in those rows are as that
+    operation's sine to its cosine, at both ends of the data."""
+    with torch.enable_grad():
+        leaf = theta.clone().requires_grad_()
+        slopes = jacobian(curve.evaluate(outer, leaf), leaf)[:, 0]
+    first, second = slopes.unsqueeze(2), slopes.unsqueeze(1)
+    usable, found = (first * second != 0).all(0).fill_diagonal_(False), []
+    for operation, angle in enumerate(2 * math.pi * angles[..., None, None]):
+        for sign in (1, -1):
+            misses = (first * angle.cos() - sign * second * angle.sin()) / first.hypot(second)
+            matched = (usable & (misses.abs() < IN_QUADRATURE).all(0)).nonzero().tolist()
+            found += [(operation, sine, cosine, sign) for sine, cosine in matched]
+    return found
+
+
+def _spread(prior: Prior | None) -> float:
+    if prior is None or isinstance(prior, Tensor):
+        return math.inf if prior is None else 0.0
+    priors = PriorSet({"period": prior})
+    return float(priors.constrain(priors.sample(prior.batch_shape.numel(), 16)).std(2).nanmedian())
+
+
+def _reach(first: Prior | None, second: Prior | None) -> float:
+    match first, second:
+        case None, None:
+            return math.inf
+        case Normal(), Normal():
+            same = (first.scale == second.scale) & (first.loc == 0) & (second.loc == 0)
+            return math.inf if same.all() else 0.0
+        case Uniform(), Uniform():
+            return min(float(end.min()) for p in (first, second) for end in (-p.low, p.high))
+    return 0.0
