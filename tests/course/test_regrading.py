@@ -11,7 +11,7 @@ from course import classroom as room
 
 from steadfit.course.grading.batch import grade
 from steadfit.course.grading.marks import MarkSheet
-from steadfit.course.grading.submissions import Submission
+from steadfit.course.grading.submissions import Submission, find_submissions
 from steadfit.errors import InputError
 
 
@@ -152,3 +152,55 @@ def test_another_folder_is_not_overwritten(name, text, message, homework, soluti
     with pytest.raises(InputError, match=message):
         run(folder, tmp_path / "out", solutions)
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == [text]
+
+
+def test_an_override_is_flagged_when_the_score_under_it_changes(homework, solutions, tmp_path):
+    wrong = room.attempt(homework, "00456", largest_answer="largest = 0")
+    folder, out = room.hand_in(tmp_path / "in", {"00456": wrong}), tmp_path / "out"
+    run(folder, out, solutions)
+    room.write_rows(out / "marks.csv", [override("456", "largest", "1")])
+    assert [(one.score, one.status) for one in run(folder, out, solutions).grades] == [(3, "ok")]
+    room.hand_in(folder, {"00456": room.attempt(homework, "00456")})
+    (again,) = run(folder, out, solutions).grades
+    assert (again.score, again.status) == (3, "recheck marks")
+
+
+@pytest.mark.parametrize(("name", "typed"), [("00456", "456"), ("José García", "Jose Garcia")])
+def test_a_copied_key_is_noticed_under_a_roughly_typed_name(homework, tmp_path, name, typed):
+    students = [Submission("00123", "s1", "", None), Submission(name, "s2", "", None)]
+    room.write_rows(tmp_path / "marks.csv", [override(typed, "mean", "1") | {"key": "s1"}])
+    with pytest.raises(InputError, match="the key is not that of"):
+        MarkSheet(tmp_path / "marks.csv", homework, students)
+
+
+def test_honest_work_in_odd_places_keeps_its_marks(homework, solutions, tmp_path):
+    weighted = "w = {'all': [1]}\ndef mean_of(x, w=w):\n    return w['all'][0] * sum(x) / len(x)"
+    changed = room.attempt(
+        homework, "changed", mean_answer=weighted, largest_answer="largest = values.max()[None]"
+    )
+    room.insert_after(changed, "largest", "w['all'][0] = 2\nw['all'] = None\nlargest += 1")
+    moved = room.insert_after(room.attempt(homework, "moved"), "setup", room.RIGHT["mean_answer"])
+    imports = room.attempt(homework, "imports", largest_answer="largest = np.max(values)")
+    room.cell(imports, "mean").source += "\nimport numpy as np"
+    helper = room.attempt(homework, "helper", largest_answer="largest = top(values)")
+    room.insert_after(helper, "mean", room.duplicate(helper, "mean", "top = max"))
+    work = {"changed": changed, "moved": room.without(moved, "mean_answer")}
+    folder = room.hand_in(tmp_path / "in", work | {"imports": imports, "helper": helper})
+    assert [one.score for one in run(folder, tmp_path / "out", solutions).grades] == [5] * 4
+
+
+def test_a_stray_file_does_not_merge_the_class(homework, tmp_path):
+    def students(folder):
+        return [one.student for one in find_submissions(folder, homework, tmp_path / "out")]
+
+    canvas = {
+        f"{name}_{n}_900{n}_work": room.attempt(homework, name) for n, name in enumerate("abc")
+    }
+    late = {"late": room.attempt(homework, "late")}
+    room.hand_in(tmp_path / "canvas" / "submissions", canvas)
+    assert students(room.hand_in(tmp_path / "canvas", late)) == ["a", "b", "c", "late"]
+    room.hand_in(tmp_path / "flat" / "all", dict(zip("abc", canvas.values(), strict=True)))
+    with pytest.raises(InputError, match="'all' holds the work of 3 different IDs"):
+        students(room.hand_in(tmp_path / "flat", late))
+    room.hand_in(tmp_path / "lone" / "ab123", {room.NAME: late["late"]})
+    assert students(tmp_path / "lone") == ["ab123"]

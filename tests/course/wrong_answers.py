@@ -46,6 +46,7 @@ WRONG_ANSWERS = {
         "q5_membership": [("draws[:, None]", "draws.mean().reshape(1, 1)")],
         "q6_fit": [
             ("outlier_probability.sum()", "flags.sum()"),
+            ("outlier_probability.sum()", 'samples["outlier_fraction"].mean() * 30'),
             ("priors=PRIORS, ", ""),
             ("- plain.log_evidence", "/ plain.log_evidence"),
         ],

@@ -128,7 +128,8 @@ def _without_spare_copies(cells: list[Cell], parts: dict[str, Part]) -> list[Cel
         if not cell.name:
             spare = False
         elif parts[cell.name].role is Role.TEST:
-            spare = cell is not last[cell.name]  # the last run of a check is the one they believed
+            # The last run of a check is the one they believed.
+            spare = cell is not last[cell.name] and not _was_edited(parts[cell.name], cell)
         elif cell.name in answered:
             spare = not _is_work(cell, parts)
         else:
@@ -169,17 +170,16 @@ def _align(
 def _restore(part: Part, submitted: Cell | None, repairs: dict[str, list[str]]) -> list[Cell]:
     official = read_cell(part.public)
     if submitted is None:
-        return [official]
+        # A stub would redefine a function that the student has written elsewhere.
+        return [replace(official, source="") if part.role is Role.ANSWER else official]
     if part.role not in _LOCKED:
         return [submitted]
     if not _was_edited(part, submitted):
         return [official]
     repairs["edited cells"].append(part.name)
-    if part.role is Role.TEST:
-        return [official]
     # The edit may be an import that later answers need, or an answer typed into the question.
     own = replace(submitted, name="")
-    return [own, official] if part.role is Role.GIVEN else [official, own]
+    return [official, own] if part.role is Role.TEXT else [own, official]
 
 
 def _was_edited(part: Part, cell: Cell) -> bool:

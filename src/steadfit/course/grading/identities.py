@@ -1,30 +1,14 @@
 """Deciding which ID, and so which data, each submission is graded with."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from steadfit.course.grading.notebooks import Notebook
+from steadfit.course.grading.notebooks import declared_id
 from steadfit.course.grading.spreadsheets import read_table, unpadded
 from steadfit.course.grading.submissions import Submission
 from steadfit.course.identity import canonical
 from steadfit.errors import InputError
-
-_DECLARATION = re.compile(
-    r"""^STUDENT_ID *(?:: *\w+ *)?= *(?:"([^"\n]*)"|'([^'\n]*)'|(\d+))""", re.MULTILINE
-)
-
-
-def declared_id(notebook: Notebook) -> str:
-    """The last ID typed in a notebook. It is read, never run."""
-    found = [
-        "".join(match).strip()
-        for cell in notebook.cells
-        if cell.kind == "code"
-        for match in _DECLARATION.findall(cell.source)
-    ]
-    return next((typed for typed in reversed(found) if typed), "")
 
 
 def read_roster(path: Path) -> dict[str, str]:

@@ -4,6 +4,8 @@ Grading adds rows to it and never takes a mark or a comment away.
 """
 
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,12 +53,16 @@ class MarkSheet:
         self._points = {part.name: part.points for part in homework.questions}
         self._rows: dict[tuple[str, str], dict[str, str]] = {}
         keys = {canonical(one.student): one.key for one in submissions}
-        names = {one.key: canonical(one.student) for one in submissions}
+        alike = defaultdict(set)
+        for one in submissions:
+            alike[_roughly(one.student)].add(one.key)
+        known = {one.key for one in submissions}
         table = read_table(path, ("student", "question", "mark")) if path.exists() else {}
         for line, row in table.items():
-            name = canonical(row["student"])
-            row["key"] = row.get("key") or keys.get(name, "")
-            if name in keys and unpadded(names.get(row["key"], name)) != unpadded(name):
+            possible = alike[_roughly(row["student"])]
+            only = next(iter(possible)) if len(possible) == 1 else ""
+            row["key"] = row.get("key") or keys.get(canonical(row["student"]), only)
+            if possible and row["key"] in known - possible:
                 raise InputError(
                     f"{path}, line {line}: the key is not that of {row['student']}. "
                     "If the row was copied from another student's, clear its key."
@@ -80,13 +86,16 @@ class MarkSheet:
         return ""
 
     def gather(self, submission: Submission, record: Record) -> None:
-        """Give each of a student's written answers a row."""
+        """Give each of a student's written answers a row, and note which marks are out of date."""
         for part in self._homework.questions:
             answer, place = record.answer(part.name), (submission.key, part.name)
-            if part.role is not Role.WRITTEN or not (answer or place in self._rows):
+            is_written = part.role is Role.WRITTEN
+            if not ((is_written and answer) or place in self._rows):
                 continue
             row = self._rows.setdefault(place, {"mark": ""})
-            version = _version(answer)
+            # An override is out of date once the score that it replaces has changed.
+            passed = part.name in record.verdicts and record.verdicts[part.name].score > 0
+            version = _version(answer) if is_written else "passed" if passed else "failed"
             if row["mark"] and (row.get("version") or version) != version:
                 row["recheck"] = "yes"
             row.update(
@@ -112,6 +121,12 @@ class MarkSheet:
         )
         columns = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))
         write_table(self._path, columns, map(_with_numbers, rows))
+
+
+def _roughly(student: str) -> str:
+    """A name without what a spreadsheet or a typist drops: leading zeros and accents."""
+    letters = unicodedata.normalize("NFKD", unpadded(canonical(student)))
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
 
 
 def _number(text: str) -> float:

@@ -9,6 +9,9 @@ from steadfit.errors import InputError
 
 MOST_CELLS = 2000
 PICTURES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
+_DECLARATION = re.compile(
+    r"""^STUDENT_ID *(?:: *\w+ *)?= *(?:"([^"\n]*)"|'([^'\n]*)'|(\d+))""", re.MULTILINE
+)
 
 
 @dataclass
@@ -82,3 +85,14 @@ def _get(value: Any, *keys: str) -> Any:
 def _text(value: Any) -> str:
     lines = value if isinstance(value, list) else [value]
     return well_formed("".join(line for line in lines if isinstance(line, str)))
+
+
+def declared_id(notebook: Notebook) -> str:
+    """The last ID typed in a notebook. It is read, never run."""
+    found = [
+        "".join(match).strip()
+        for cell in notebook.cells
+        if cell.kind == "code"
+        for match in _DECLARATION.findall(cell.source)
+    ]
+    return next((typed for typed in reversed(found) if typed), "")

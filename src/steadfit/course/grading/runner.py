@@ -9,8 +9,7 @@ from tqdm import tqdm
 
 from steadfit.course.grading.assembly import assemble
 from steadfit.course.grading.execution import Run
-from steadfit.course.grading.identities import declared_id
-from steadfit.course.grading.notebooks import Notebook, read_cell
+from steadfit.course.grading.notebooks import Notebook, declared_id, read_cell
 from steadfit.course.grading.records import Record, fingerprint, load_record
 from steadfit.course.grading.sandbox import Sandbox
 from steadfit.course.source import Homework

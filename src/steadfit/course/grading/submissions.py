@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from steadfit.course.grading.assembly import is_copy_of
-from steadfit.course.grading.notebooks import Notebook, read_notebook, well_formed
+from steadfit.course.grading.notebooks import Notebook, declared_id, read_notebook, well_formed
 from steadfit.course.source import Homework
 from steadfit.errors import InputError
 
@@ -54,13 +54,13 @@ def find_submissions(place: Path, homework: Homework, out: Path) -> list[Submiss
         files = [file for file in files if not any(map(_LITTER.fullmatch, file.path.parts))]
         if not files:
             raise InputError(f"{place} holds no submissions.")
-        by_student = _group(files)
+        by_student = _group(files, homework.name)
         namesakes = Counter(name for name, _ in by_student)
         submissions = []
         for (name, number), own in sorted(by_student.items()):
             student = f"{name} ({number})" if namesakes[name] > 1 and number else name
             key = hashlib.sha256(f"{name}\n{number}".encode()).hexdigest()[:12]
-            submissions.append(_choose(student, f"s{key}", own, homework))
+            submissions.append(_choose(student, f"s{key}", own, homework, bool(number)))
     return sorted(submissions, key=lambda submission: submission.student.casefold())
 
 
@@ -100,29 +100,37 @@ def _open_plain_file(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def _group(files: list[_File]) -> dict[tuple[str, str], list[_File]]:
+def _group(files: list[_File], homework: str) -> dict[tuple[str, str], list[_File]]:
     """Each student's files, oldest first, by their name and their number in Canvas or Moodle."""
     depth = 0
     while _is_wrapper(files, depth):
         depth += 1
+    if depth and [file.path.stem for file in files if file.path.suffix == ".ipynb"] == [homework]:
+        depth -= 1  # The first student's own folder is no wrapper.
+    inside = defaultdict(set)
+    for file in files:
+        if len(parts := file.path.parts[depth:]) > 1 and not _owner(parts)[1]:
+            inside[parts[0]].add(_owner(parts[1:])[1])
+    downloads = {folder for folder, numbers in inside.items() if len(numbers - {""}) > 1}
     groups = defaultdict(list)
     for file in files:
-        first, *rest = file.path.parts[depth:]
-        first = well_formed(unicodedata.normalize("NFC", first))
-        if (
-            match := _MOODLE.match(first)
-            or _CANVAS_ANONYMOUS.fullmatch(first)
-            or _CANVAS.fullmatch(first)
-        ):
-            name, number = match["name"] or match["number"], match["number"]
-            upload = int(match.groupdict().get("upload") or 0)
-        else:
-            name, number, upload = first if rest else PurePosixPath(first).stem, "", 0
-        groups[name.strip() or first, number].append((upload, file))
+        parts = file.path.parts[depth:]
+        name, number, upload = _owner(parts[parts[0] in downloads :])
+        groups[name, number].append((upload, file))
     return {
         student: [file for _, file in sorted(own, key=lambda pair: (pair[0], pair[1].age))]
         for student, own in groups.items()
     }
+
+
+def _owner(parts: tuple[str, ...]) -> tuple[str, str, int]:
+    """From the first part of a path: the student's name and number, and that of the upload."""
+    first = well_formed(unicodedata.normalize("NFC", parts[0]))
+    match = _MOODLE.match(first) or _CANVAS_ANONYMOUS.fullmatch(first) or _CANVAS.fullmatch(first)
+    if match is None:
+        return (first if parts[1:] else PurePosixPath(first).stem).strip() or first, "", 0
+    name, upload = match["name"] or match["number"], match.groupdict().get("upload")
+    return name.strip() or first, match["number"], int(upload or 0)
 
 
 def _is_wrapper(files: list[_File], depth: int) -> bool:
@@ -131,10 +139,18 @@ def _is_wrapper(files: list[_File], depth: int) -> bool:
     return len(folders) == 1 and any(folder and not _MOODLE.match(folder[0]) for folder in folders)
 
 
-def _choose(student: str, key: str, files: list[_File], homework: Homework) -> Submission:
+def _choose(
+    student: str, key: str, files: list[_File], homework: Homework, numbered: bool
+) -> Submission:
     """The newest of a student's files that is this homework, or else the nearest miss."""
     notebooks = [file for file in files if file.path.suffix.lower() == ".ipynb"]
     tried = [_read(student, key, file, homework) for file in notebooks or files]
+    ids = {declared_id(one.notebook).casefold() for one in tried if one.notebook} - {""}
+    if len(ids) > 2 and not numbered:
+        raise InputError(
+            f"The folder {student!r} holds the work of {len(ids)} different IDs, but would be "
+            "graded as one student. Put all the submissions side by side in one folder."
+        )
     chosen = ([one for one in tried if one.notebook] or tried)[-1]
     if len(notebooks) > 1 and chosen.notebook:
         chosen.problems["several files"] = (
