@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,11 +50,12 @@ UNDERFLOW = -35.0
 
 
 def floating(*values: Any) -> list[Tensor]:
-    """Numbers and arrays as floating tensors like the tensors among them, or else float64."""
+    """Numbers and arrays as tensors as precise as any array among them, or else float64."""
     given = [value for value in values if isinstance(value, Tensor)]
     kinds = [value.dtype for value in given if value.is_floating_point()]
     if len(kinds) == len(values):
         return list(values)
+    kinds += [torch.float64 for v in values if isinstance(v, np.ndarray) and v.dtype == float]
     dtype = max(kinds, key=lambda kind: kind.itemsize, default=torch.float64)
     device = given[0].device if given else None
     return [torch.as_tensor(value, dtype=dtype, device=device) for value in values]

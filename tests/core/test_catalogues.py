@@ -144,3 +144,17 @@ def test_profile_intervals_of_a_catalogue():
     together = sf.optimize(modified_blackbody, data, priors=BETA).interval()
     for name, bounds in sf.optimize(modified_blackbody, data[3], priors=BETA).interval().items():
         np.testing.assert_allclose([bound[3] for bound in together[name]], bounds, rtol=1e-5)
+
+
+def test_a_negative_source_among_positive_ones_keeps_its_own_prior(device):
+    x = np.array([1.0, 2.0, 4.0, 8.0])
+    y = np.array([[3.0], [-3.0], [0.0]]) / x**0.5 + np.random.default_rng(0).normal(0, 0.1, (3, 4))
+    data = sf.Data(x, y, 0.1).to(device)
+    together = sf.fit(sf.models.power_law, data, priors={"index": -0.5}, seed=0)
+    for index in range(3):
+        alone = sf.fit(sf.models.power_law, data[index], priors={"index": -0.5}, seed=0)
+        draws, one = alone.samples["amplitude"], together[index]
+        noise = draws.std() * (1 / one.ess + 1 / alone.ess).sqrt()
+        assert abs(one.samples["amplitude"].mean() - draws.mean()) < SIGMAS * noise
+        error = one.log_evidence_error.hypot(alone.log_evidence_error)
+        assert abs(one.log_evidence - alone.log_evidence) < SIGMAS * error

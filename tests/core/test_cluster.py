@@ -88,3 +88,11 @@ def test_mistakes_name_the_object_in_the_whole_catalogue(client):
 
 def test_data_keeps_its_signature():
     assert "limit_nsigma" in inspect.signature(sf.Data).parameters
+
+
+def test_chunks_with_and_without_x_errors_are_refused():
+    rng = np.random.default_rng(0)
+    y = da.from_array(np.arange(10.0) + rng.normal(size=(4, 10)), chunks=(2, 10))
+    data = sf.Data(np.arange(10.0), y, 1.0, xerr=np.repeat([[0.0], [0.1]], 20).reshape(4, 10))
+    with pytest.raises(sf.InputError, match="some chunks"):
+        sf.optimize(sf.models.line, data)

@@ -1,6 +1,7 @@
 """With dates for x, a model gives what it gives on days since the first observation."""
 
 import math
+import re
 from functools import partial
 
 import numpy as np
@@ -190,6 +191,8 @@ def test_a_posterior_across_the_ends_of_a_turn_is_summarised_on_the_circle(tmp_p
     noise = 1.5 * SIGMAS * within.errors["phase"] * (1 / across.ess + 1 / within.ess).sqrt()
     assert abs(across.errors["phase"] - within.errors["phase"]) < noise
     assert abs(found.upper - found.lower - expected.upper + expected.lower) < 2 * noise
+    shown = re.findall(r"(?:\\pm |\{[-+])([\d.]+)", across.to_latex())
+    assert shown and max(map(float, shown)) < 2 * within.errors["phase"]
     assert abs((across.values["phase"] - within.values["phase"]).sin()) < noise
 
 
@@ -307,7 +310,7 @@ def test_a_prior_on_the_phase_at_a_distant_zero_is_refused(model, priors):
 
 def test_a_catalogue_of_sines_and_cosines_with_their_own_dates():
     days, y = (np.stack(each) for each in zip(*map(observed, range(3)), strict=True))
-    origins = np.array([[JD], [JD + 500], [59000.0]])
+    origins = np.array([[0.0], [JD + 500], [59000.0]])
     near, far = (
         sf.optimize(pair, sf.Data(days + start, y, 0.05), start={"period": 0.585})
         for start in (0.0, origins)
@@ -317,3 +320,32 @@ def test_a_catalogue_of_sines_and_cosines_with_their_own_dates():
         assert_same_band(near[index], far[index], origins[index, 0])
     found, expected = (best.interval()["period"] for best in (far, near))
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
+
+
+def with_trend(t, a, b, period, slope):
+    return pair(t, a, b, period) + slope * (t - t.mean())
+
+
+def with_products(t, a, b, period, c, d):
+    sine, cosine = pair(t, 1.0, 0.0, period), pair(t, 0.0, 1.0, period)
+    return a * sine + b * cosine + c * 2 * sine * cosine + d * (cosine**2 - sine**2)
+
+
+@pytest.mark.parametrize("model", [with_trend, with_products])
+def test_pairs_beside_a_trend_and_in_products(model):
+    near, far = near_and_far(sf.optimize, model, start={"period": 0.585})
+    assert_same(far, near, ["period"])
+    assert_same_band(near, far)
+
+
+def test_a_harmonic_that_shares_the_coefficients_is_refused():
+    def model(t, a, b, period, h, k):
+        return pair(t, a, b, period) + pair(t, a * k - b * h, a * h + b * k, period / 2)
+
+    with pytest.raises(sf.InputError, match="Subtract an epoch"):
+        near_and_far(sf.optimize, model, start={"period": 0.585})
+    # With no other way to turn it, a phase of zero at x = 0 merely pins the period down.
+    days = 1000 + np.linspace(0, 3, 60)
+    data = sf.Data(days, pair(torch.tensor(days), 0.3, 0.0, 0.584), 0.05)
+    best = sf.optimize(pair, data, priors={"b": 0.0}, start={"period": 0.58401})
+    assert float(best.values["period"]) == pytest.approx(0.584, abs=1e-8)

@@ -231,3 +231,8 @@ def test_a_long_mixture_keeps_its_values_and_slopes_at_any_odds(device):
     slopes = torch.autograd.grad(value.sum(), leaf)[0].cpu()
     np.testing.assert_allclose(value.detach().cpu(), np.logaddexp(*logs) - np.log(2), rtol=1e-14)
     np.testing.assert_allclose(slopes, special.softmax(logs, 0), rtol=1e-12, atol=1e-300)
+
+
+def test_a_float32_tensor_does_not_round_a_numpy_array():
+    found = sf.likelihoods.gaussian(np.array([2459000.125]), 2459000.1, torch.tensor([0.5]).float())
+    assert float(found) == pytest.approx(stats.norm.logpdf(0.025, scale=0.5))

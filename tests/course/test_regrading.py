@@ -181,9 +181,13 @@ def test_honest_work_in_odd_places_keeps_its_marks(homework, solutions, tmp_path
     room.insert_after(changed, "largest", "w['all'][0] = 2\nw['all'] = None\nlargest += 1")
     moved = room.insert_after(room.attempt(homework, "moved"), "setup", room.RIGHT["mean_answer"])
     imports = room.attempt(homework, "imports", largest_answer="largest = np.max(values)")
-    room.cell(imports, "mean").source += "\nimport numpy as np"
+    room.cell(imports, "mean").source += "\nimport numpy as np\nvalues = [1, 2, 3]"
     helper = room.attempt(homework, "helper", largest_answer="largest = top(values)")
-    room.insert_after(helper, "mean", room.duplicate(helper, "mean", "top = max"))
+    room.insert_after(
+        helper,
+        "mean",
+        room.duplicate(helper, "mean", "def top(x):\n\n    return max(x)\nvalues = [1]"),
+    )
     work = {"changed": changed, "moved": room.without(moved, "mean_answer")}
     folder = room.hand_in(tmp_path / "in", work | {"imports": imports, "helper": helper})
     assert [one.score for one in run(folder, tmp_path / "out", solutions).grades] == [5] * 4
@@ -199,6 +203,8 @@ def test_a_stray_file_does_not_merge_the_class(homework, tmp_path):
     late = {"late": room.attempt(homework, "late")}
     room.hand_in(tmp_path / "canvas" / "submissions", canvas)
     assert students(room.hand_in(tmp_path / "canvas", late)) == ["a", "b", "c", "late"]
+    room.hand_in(tmp_path / "canvas" / "later", {"a_LATE_0_9009_work": room.attempt(homework, "a")})
+    assert students(tmp_path / "canvas") == ["a", "b", "c", "late"]
     room.hand_in(tmp_path / "flat" / "all", dict(zip("abc", canvas.values(), strict=True)))
     with pytest.raises(InputError, match="'all' holds the work of 3 different IDs"):
         students(room.hand_in(tmp_path / "flat", late))

@@ -433,6 +433,13 @@ def test_joined_files_must_keep_their_columns_in_order(read):
         ("x,y (mJy),e (uJy)\nday,,", 0.005),
         ("x,y (mJy),e (rel. %)", 0.6),
         ("x,y (mJy),e (68% CL)", 5),
+        ("x,y (mJy),e (+1sigma)", 5),
+        ("x,y (mJy),e (uJy) (1 sigma)", 0.005),
+        ('x,y (mJy),"e (1 sigma, in uJy)"', 0.005),
+        ('x,"y (mJy, peak)","e (uJy, formal)"', 0.005),
+        ('x,y (km/s),"e (m/s, rms)"', 0.005),
+        ("x,y (arcsec),e (0.001 arcsec)", 0.005),
+        ("x,y (100 keV),e (keV)", 0.05),
         ("x,y (mJy),e (stat + sys)", 5),
     ],
 )
@@ -488,15 +495,19 @@ def test_nulls_of_scaled_fits_columns(tmp_path):
     table.writeto(path := tmp_path / "scaled.fits")
     assert_array_equal(sf.read(path, x="x", y="y").y, [1, math.nan, 3])
     assert_array_equal(sf.read(path, x="x", y="n").y, [math.nan, 2, 3])
+    counts = MaskedColumn([1, 2, 3], mask=[False, True, False], dtype="u4")
+    Table({"x": [1, 2, 3], "y": counts}).write(path, overwrite=True)
+    assert_array_equal(sf.read(path, x="x", y="y").y, [1, math.nan, 3])
 
 
-def test_a_readme_s_null_is_a_number(tmp_path):
+@pytest.mark.parametrize("mark", ["?=-99", "*?=-99", "[-99/20]+?=-99", "? =-99"])
+def test_a_readme_s_null_is_a_number(tmp_path, mark):
     rule = "-" * 80
     (tmp_path / "ReadMe").write_text(
         f"Byte-by-byte Description of file: t.dat\n{rule}\n"
         f"   Bytes Format Units   Label     Explanations\n{rule}\n"
         "   1-  3  F3.1  d       x         Time\n"
-        f"   5-  9  F5.1  mJy     y         ?=-99 Flux\n{rule}\n"
+        f"   5-  9  F5.1  mJy     y         {mark} Flux\n{rule}\n"
     )
     (tmp_path / "t.dat").write_text("1.0  10.0\n2.0 -99.0\n3.0      \n4.0  12.0\n")
     assert_array_equal(sf.read(tmp_path / "t.dat", x="x", y="y").y, [10, math.nan, math.nan, 12])
@@ -504,7 +515,7 @@ def test_a_readme_s_null_is_a_number(tmp_path):
 
 def test_times_durations_and_quantities_in_memory():
     table = {"x": Time([59000.5, 59001.5], format="mjd"), "y": [1 * u.Jy, 2 * u.mJy]}
-    data = sf.read(table, x="x", y="y")
+    data = sf.read(table | {"night": list(pd.date_range("2020", periods=2))}, x="x", y="y")
     assert (data.x.tolist(), data.y.tolist(), data.y_unit) == ([59000.5, 59001.5], [1, 0.002], "Jy")
     frame = pd.DataFrame({"x": pd.to_timedelta([1, 2], "D"), "y": [1, 2]})
     with pytest.raises(InputError, match="durations"):

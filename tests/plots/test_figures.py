@@ -139,3 +139,11 @@ def test_an_object_that_was_not_fitted_has_no_corner_plot():
     with pytest.raises(sf.InputError, match="status is 'no data'"):
         sf.fit(sf.models.line, data, draws=500, seed=0)[1].corner()
     assert not plt.get_fignums()
+
+
+def test_a_residual_is_in_units_of_the_error_that_faces_the_curve():
+    data = sf.Data([0.0, 1.0, 2.0], [-3.0, 0.4, 0.0], (0.2, 3.0))
+    best = sf.optimize(sf.models.line, data, priors={"slope": 0.0})
+    residuals = data.y.numpy() - float(best.values["intercept"])
+    drawn = markers(best.plot(residuals=True).axes[1])[0].get_offsets()[:, 1]
+    assert_allclose(drawn, residuals / np.where(residuals < 0, 3.0, 0.2))

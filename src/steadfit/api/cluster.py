@@ -43,6 +43,11 @@ def on_cluster[Fitted: Result](
     parts = dask.compute(*tasks)
     if all(part is None for part in parts):
         raise NoDataError("No point of the catalogue is usable: every one has a missing value.")
+    if len({part.noise.names for part in parts if part is not None}) > 1:
+        raise InputError(
+            "xerr is zero throughout some chunks and not in others, so their fits have different "
+            "parameters. Fit the objects with x errors apart from those without."
+        )
     result = _joined(parts, [chunk.stop - chunk.start for chunk in chunks])
     result.diagnostics |= {"seed": seed} if "seed" in options else {}
     result.diagnostics["object_labels"] = data.arguments["object_labels"]
@@ -56,7 +61,7 @@ def _cut(argument: str, values: Any, chunk: slice, objects: int) -> Any:
 
     def cut(name: str, value: Any) -> Any:
         shape = value.batch_shape if isinstance(value, Distribution) else np.shape(value)
-        if tuple(shape) in ((), (1,)) or isinstance(value, tuple):
+        if tuple(shape) in ((), (1,)) or (isinstance(value, tuple) and len(value) == 2):
             return value
         if tuple(shape) != (objects,):
             raise InputError(

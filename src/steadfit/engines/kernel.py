@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -15,6 +16,7 @@ from steadfit.engines import hamiltonian
 from steadfit.engines.exploration import explore
 from steadfit.engines.importance import tails_for, with_tails
 from steadfit.engines.mixture import Mixture
+from steadfit.engines.settling import settled
 from steadfit.engines.tempering import Population
 from steadfit.problem.pyro_target import PyroTarget
 from steadfit.problem.target import Target
@@ -95,8 +97,9 @@ class ManyChainHMC(MCMCKernel):
                 if target.dim <= MAX_TEMPERED_DIM:
                     self._start(target, explore(target))
                 else:
-                    self._start(target, Population.of(target.priors.sample(1, self.chains) / 4))
-                    self._root = torch.eye(target.dim).unsqueeze(0) / 4
+                    u, root, self.step_size = settled(target, self.chains)
+                    gaussian = Mixture.single(u.mean(2), root)
+                    self._start(target, replace(Population.of(u), mixture=gaussian))
         self._warmup_steps, self._iteration = warmup_steps, 0
         self._window: list[Tensor] = []
         self._tally = {"transitions": 0, "accepted": 0.0, "jumped": 0.0, "diverged": 0.0}
@@ -161,13 +164,9 @@ class ManyChainHMC(MCMCKernel):
             self._window.clear()
 
     def _refit(self, u: Tensor) -> None:
-        """Precondition by the chains themselves, in full if there are enough of them."""
+        """Precondition by the chains themselves, if there are enough of them."""
         dim, count = u.shape[1:]
-        if count < 20 * dim:
-            if self.target.dim > MAX_TEMPERED_DIM and isinstance(self.target, PyroTarget):
-                self._root = torch.diag_embed(u.std(2))
-                self.mixture = Mixture.single(u.mean(2), self._root)
-        elif self.mixture.components * dim * dim < count:
+        if count >= 20 * dim and self.mixture.components * dim * dim < count:
             self.mixture = self.mixture.refitted(u, torch.full((1, count), 1 / count), 1)
             self._root = self.mixture.within()
         self._proposal = with_tails(self.mixture, self._tails)

@@ -41,6 +41,7 @@ def to_arviz(result: "Posterior") -> Any:
         # ArviZ would copy a list one item at a time, for each group.
         options = {"dims": {"y": ["point"]}, "coords": {"point": pandas.Index(labels)}}
     groups["posterior"] = {
-        name: draws.cpu()[chosen].unsqueeze(0).numpy() for name, draws in result.samples.items()
+        name: draws.cpu()[chosen].unsqueeze(0).numpy()
+        for name, draws in result.unwrapped_samples().items()
     }
     return arviz.from_dict(groups, **options)

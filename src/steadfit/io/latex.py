@@ -79,7 +79,7 @@ def _cells(result: Any, name: str) -> list[str]:
     value = result.values[name]
     minus = plus = result.errors[name]
     if hasattr(result, "log_evidence"):
-        low, high = quantiles(result.samples[name], tails(ONE_SIGMA))
+        low, high = quantiles(result.unwrapped_samples()[name], tails(ONE_SIGMA))
         minus, plus = value - low, high - value
     columns = (part.reshape(-1).tolist() for part in (value, minus, plus))
     return [_with_errors(*numbers) for numbers in zip(*columns, strict=True)]

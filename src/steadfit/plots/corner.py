@@ -38,7 +38,8 @@ def plot_corner(
         import corner  # it imports ArviZ, which announces its next version
 
     names = _chosen_names(result, names, truths or {})
-    draws = np.stack([result.samples[name].cpu().numpy() for name in names], axis=1)
+    samples = result.unwrapped_samples()
+    draws = np.stack([samples[name].cpu().numpy() for name in names], axis=1)
     if np.isnan(draws).any():
         raise InputError(f"This object has no draws to plot: its status is {result.status!r}.")
     marked = [float(truths[name]) if truths and name in truths else None for name in names]

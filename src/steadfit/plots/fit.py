@@ -67,7 +67,7 @@ def plot_fit(
     _draw_curve(ax, bands, level, points)
     _label(ax, below or ax, data)
     if below is not None:
-        _draw_residuals(below, points, fitted, _noise(result, data, points, bands))
+        _draw_residuals(below, points, fitted, _noise(result, data, points, fitted, bands))
     if points.probability is not None:
         _mark_outliers(ax, points, data)
     return ax.figure.figure  # a subfigure's is the whole figure, and a figure's is itself
@@ -162,11 +162,14 @@ def _label(ax: Axes, bottom: Axes, data: Data) -> None:
     bottom.set_xlabel(x_label, **AS_TEXT)
 
 
-def _noise(result: "Result", data: Data, points: Points, bands: dict[str, Any] | None) -> Any:
+def _noise(
+    result: "Result", data: Data, points: Points, fitted: np.ndarray, bands: dict[str, Any] | None
+) -> Any:
     """Each point's standard deviation about the curve."""
     variance = np.full(len(data), _scatter(result) ** 2)
     if points.minus is not None and points.plus is not None:
-        variance += ((points.minus + points.plus) / 2) ** 2
+        # As in the likelihood, the side that faces the curve counts. A limit has but one noise.
+        variance += np.where(fitted > points.y, points.plus, points.minus) ** 2
     if points.xerr is not None and bands is not None and np.ptp(bands["x"]) > 0:
         shift = points.xerr * np.interp(
             points.x, bands["x"], np.gradient(bands["value"], bands["x"])

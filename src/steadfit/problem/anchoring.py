@@ -142,12 +142,14 @@ def _spared(curve: FunctionCurve, x: Tensor, theta: Tensor, new: Tensor, end: in
     order = along.argsort()
     if later[end] == along[end] and later.sort().values[end] == along[order[end]]:
         return True
-    # Two points are moved together, so that a spacing stays as it was.
-    way = -1 if end else 1
-    outer = torch.tensor([end, end + way, int(order[end])]) % len(along)
-    moved = x.clone()
-    moved[:, outer] -= way * (along.max() - along.min()) / (10 * len(along))
-    before, after = (curve.evaluate(each, theta).flatten() for each in (x, moved))
-    change = (after - before).abs().index_fill(0, outer, 0.0)
-    far = change[: -(len(along) // 4 + 1)] if end else change[len(along) // 4 + 1 :]
-    return not (far > 1e-12 * before.abs().max()).any()
+    # A spacing is no end: x[1] - x[0] and, when both ends move, the mean one stay as they were.
+    before, quarter = curve.evaluate(x, theta).flatten(), len(along) // 4 + 1
+    outer = {0: [0, 1, int(order[0])], -1: [-1, -2, int(order[-1])]}
+    for points in (outer[end], outer[0] + outer[-1]):
+        moved = x.clone()
+        moved[:, points] += (along.max() - along.min()) / (10 * len(along))
+        change = (curve.evaluate(moved, theta).flatten() - before).abs()
+        change[points] = 0.0
+        if not (change[quarter:-quarter] > 1e-12 * before.abs().max()).any():
+            return True
+    return False

@@ -15,7 +15,7 @@ from steadfit.data import Data, anywhere
 from steadfit.data.chunked import ChunkedCatalogue
 from steadfit.data.units import require_unambiguous
 from steadfit.errors import InputError, NoDataError
-from steadfit.problem.centring import Centring, Quadrature, quadratures
+from steadfit.problem.centring import Centring, Quadrature, distances, quadratures
 from steadfit.problem.coordinates import Block, Flat, Folded, Fraction, Positive
 from steadfit.problem.curves import PRIOR_WIDTH, Curve, FunctionCurve, LinearCurve, ScaledCurve
 from steadfit.problem.cycles import Phase, phases, uniform_ranges
@@ -28,6 +28,7 @@ from steadfit.problem.probing import examine
 from steadfit.problem.problem import Problem, curve_inputs
 from steadfit.problem.scales import Scales, central_x, scales
 from steadfit.problem.signature import model_name, parameter_names, shared_constants
+from steadfit.problem.signed import PartlySigned
 from steadfit.problem.spectral import to_microns
 from steadfit.problem.supports import bounds, true_support
 
@@ -86,18 +87,22 @@ class Setup:
         """The given priors, completed by the defaults. A user's own parameters have none."""
         centre, spread = self.scales[:2]
         defaults = self.curve.default_priors(centre, spread)
-        if self.model is models.power_law and self._negative():
-            defaults["amplitude"] = Normal(0 * centre, PRIOR_WIDTH * torch.hypot(centre, spread))
+        if self.model is models.power_law and (negative := self._negative()).any():
+            width = PRIOR_WIDTH * torch.hypot(centre, spread)
+            signed = Normal(0 * centre, width)
+            defaults["amplitude"] = signed if negative.all() else PartlySigned(width, negative)
         defaults |= self.noise.default_priors(self.rows, self.scales)
         priors = defaults | self.given
         return {name: priors[name] for name in self.names if name in priors}
 
-    def _negative(self) -> bool:
-        """Whether y is below zero by more than its errors allow."""
+    def _negative(self) -> Tensor:
+        """For each object, whether y is below zero by more than its errors allow."""
         rows = self.rows
         sigma = self.scales.spread[:, None] if rows.variance is None else rows.variance.sqrt()
+        present = rows.y if self.present is None else rows.y.where(self.present, -math.inf)
+        highest = present.amax(0).nan_to_num(neginf=0.0)
         score = rows.total(rows.y / sigma.clamp(min=1e-140))[:, 0]
-        return bool(((score < -5 * rows.count.sqrt()) | (rows.y.amax(0)[:, 0] < 0)).all())
+        return (score < -5 * rows.count.sqrt()) | (highest[:, 0] < 0)
 
     def bayesian(self) -> Problem:
         """The problem with a proper prior on every parameter."""
@@ -159,10 +164,15 @@ class Setup:
             self._require_slopes(values)
         if not function.pointwise and self.data.x_per_object and self.present is not None:
             self._require_no_padding(values)
-        arguments = self.curve, self.x[:1], values[None, :, :1]
+        if function.periodic:
+            self._find_phases(values[None, :, :1])
+        return function.pointwise
+
+    def _find_phases(self, theta: Tensor) -> None:
+        """On the object whose x lie furthest from zero, and so most need them centred."""
+        arguments = self.curve, self.x[distances(self.x).argmax().view(1)], theta
         self.phases = phases(*arguments, uniform_ranges(self.curve, self.given))
         self.pairs = quadratures(*arguments, self.given)
-        return function.pointwise
 
     def centring(self, phases_too: bool) -> Centring:
         """A climb follows a winding phase well enough, but a sampler does not."""

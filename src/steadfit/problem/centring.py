@@ -12,10 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.distributions import Normal, Uniform
+from torch.nn.functional import normalize
 
 from steadfit.errors import InputError
 from steadfit.problem.curves import Curve, FunctionCurve, jacobian
 from steadfit.problem.cycles import (
+    CHECKED_POINTS,
     WINDING,
     Phase,
     can_trace,
@@ -35,6 +37,9 @@ HOPELESS = 100.0
 LOOSE_TURNS = 10.0
 """That prior is not narrow if it leaves the phase at x = 0 open by so many turns."""
 IN_QUADRATURE = 1e-4
+MULTIPLES = (1, -1, 2, -2, 3, -3)
+"""A harmonic may be written as a product of sines and cosines."""
+_ADVICE = "Subtract an epoch from x in the model, as in x - 2460000"
 
 
 class Quadrature(NamedTuple):
@@ -43,8 +48,8 @@ class Quadrature(NamedTuple):
     sine: int
     cosine: int
     operation: int
-    sign: int
-    """-1 if one of the terms is subtracted."""
+    multiple: int
+    """Of the operation's argument; negative if one of the terms is subtracted."""
     reach: float
     """The amplitude up to which their priors are the same at every phase."""
 
@@ -77,8 +82,8 @@ class CentredCurve(FunctionCurve):
         for row, (operation, step, low, span, _) in self.phases.items():
             turned = values[row] + step * middles[operation]
             values[row] = turned if span == math.inf else low + (turned - low).remainder(span)
-        for first, second, operation, sign, _ in self.pairs:
-            angle = 2 * math.pi * sign * middles[operation]
+        for first, second, operation, multiple, _ in self.pairs:
+            angle = 2 * math.pi * multiple * middles[operation]
             a, b, cos, sin = values[first], values[second], angle.cos(), angle.sin()
             values[first], values[second] = a * cos - b * sin, a * sin + b * cos
         return torch.stack(values, 1)
@@ -141,8 +146,8 @@ def with_open_phases(problem: Problem, u: Tensor) -> tuple[Problem, Tensor]:
 def phase_at_zero(*names: str) -> InputError:
     return InputError(
         f"The prior on {' and '.join(map(repr, names))} favours some phases at x = 0, which lies "
-        "so far from the data that each cycle count would be a mode of its own. Subtract an epoch "
-        "from x in the model, as in x - 2460000, or use a prior that is the same at every phase."
+        "so far from the data that each cycle count would be a mode of its own. "
+        f"{_ADVICE}, or use a prior that is the same at every phase."
     )
 
 
@@ -154,12 +159,25 @@ def quadratures(
     Raises:
         InputError: A pair or a phase winds hopelessly, and its prior forbids turning it.
     """
-    if not (can_trace(curve) and curve.pointwise):
+    if not (can_trace(curve) and (distances(x) >= WINDING).any()):
         return ()
+    try:
+        # Whole days over a round period would have no sine.
+        return _quadratures(curve, x, theta * (1 + math.pi / 1000), priors)
+    except (RuntimeError, IndexError):
+        return ()  # The change may leave the range of a table inside the model.
+
+
+def distances(x: Tensor) -> Tensor:
+    """For each object, how far the middle of x is from zero, in units of its span."""
+    low, high = x.reshape(*x.shape[:2], -1)[..., 0].aminmax(dim=1)
+    return ((low + high).abs() / (2 * (high - low))).nan_to_num(0.0, 0.0)
+
+
+def _quadratures(
+    curve: FunctionCurve, x: Tensor, theta: Tensor, priors: Mapping[str, Prior]
+) -> tuple[Quadrature, ...]:
     outer, names = ends(curve, x), curve.names
-    if outer.sum(1).abs().lt(2 * WINDING * outer.diff(dim=1)[:, 0].abs()).all():
-        return ()
-    theta = theta * (1 + math.pi / 1000)  # Whole days over a round period would have no sine.
     angles, slopes = turning(curve, outer, theta)
     lever, spread = levers(slopes)[:, 0], torch.tensor([_spread(priors.get(n)) for n in names])
     hopeless = ((lever > HOPELESS) & (slopes[:, 0, 0].abs() * spread > LOOSE_TURNS)).any(1)
@@ -167,32 +185,56 @@ def quadratures(
         if hopeless[cycle.operation] and circular_centre(priors.get(names[row])) is not None:
             raise phase_at_zero(names[row])
     found: list[Quadrature] = []
-    for operation, sine, cosine, sign in _in_quadrature(curve, outer, theta, angles[..., 0]):
+    matches = _in_quadrature(curve, outer, theta, angles[..., 0])
+    for operation, sine, cosine, multiple in matches:
         if lever[operation].max() < WINDING or {sine, cosine} & {r for p in found for r in p[:2]}:
             continue
         reach = _reach(priors.get(names[sine]), priors.get(names[cosine]))
         if reach == math.inf or (reach > 0 and hopeless[operation]):
-            found.append(Quadrature(sine, cosine, operation, sign, reach))
+            found.append(Quadrature(sine, cosine, operation, multiple, reach))
         elif hopeless[operation]:
             raise phase_at_zero(names[sine], names[cosine])
+    # A period with neither a pair nor a phase may still have other parameters that turn it.
+    enters = slopes.any(1)[:, 0]
+    covered = enters.sum(1) > 1
+    covered[[match[0] for match in matches]] = True
+    for row in (enters[hopeless].any(0) & ~enters[covered].any(0)).nonzero()[:, 0].tolist():
+        if 0 < _own_share(curve, x, theta, row) < WINDING / lever[:, row].max():
+            raise InputError(
+                f"x = 0 lies so far from the data that {names[row]!r} cannot be told from the "
+                f"coefficients that set the phase there. {_ADVICE}."
+            )
     return tuple(found)
+
+
+def _slopes(curve: FunctionCurve, x: Tensor, theta: Tensor) -> Tensor:
+    """Of one object's curve, (points, parameters)."""
+    with torch.enable_grad():
+        leaf = theta.clone().requires_grad_()
+        return jacobian(curve.evaluate(x, leaf), leaf)[:, 0]
+
+
+def _own_share(curve: FunctionCurve, x: Tensor, theta: Tensor, row: int) -> Tensor:
+    """How much of the curve's slope in one parameter the others cannot imitate."""
+    some = x[:, :: -(-x.shape[1] // CHECKED_POINTS)] if curve.pointwise else x
+    slopes = normalize(_slopes(curve, some, theta).nan_to_num(), dim=0, eps=1e-300)
+    others = slopes.index_fill(1, torch.tensor(row), 0.0)
+    return (slopes[:, row] - others @ (others.pinverse() @ slopes[:, row])).norm()
 
 
 def _in_quadrature(
     curve: FunctionCurve, outer: Tensor, theta: Tensor, angles: Tensor
 ) -> list[tuple[int, int, int, int]]:
-    """Each operation, two rows and a sign, for which the curve's slopes in those rows are as that
-    operation's sine to its cosine, at both ends of the data."""
-    with torch.enable_grad():
-        leaf = theta.clone().requires_grad_()
-        slopes = jacobian(curve.evaluate(outer, leaf), leaf)[:, 0]
+    """Each operation, two rows and a multiple, for which the curve's slopes in those rows are as
+    the sine of that multiple to its cosine, at both ends of the data."""
+    slopes = _slopes(curve, outer, theta)[[0, -1]]
     first, second = slopes.unsqueeze(2), slopes.unsqueeze(1)
     usable, found = (first * second != 0).all(0).fill_diagonal_(False), []
-    for operation, angle in enumerate(2 * math.pi * angles[..., None, None]):
-        for sign in (1, -1):
-            misses = (first * angle.cos() - sign * second * angle.sin()) / first.hypot(second)
+    for multiple in MULTIPLES:
+        for operation, angle in enumerate(2 * math.pi * multiple * angles[..., None, None]):
+            misses = (first * angle.cos() - second * angle.sin()) / first.hypot(second)
             matched = (usable & (misses.abs() < IN_QUADRATURE).all(0)).nonzero().tolist()
-            found += [(operation, sine, cosine, sign) for sine, cosine in matched]
+            found += [(operation, sine, cosine, multiple) for sine, cosine in matched]
     return found
 
 

@@ -299,6 +299,10 @@ class ScaledCurve(Curve):
         amplitude = theta[:, 0] if self._rescaled else theta[:, 0] * self._scale(theta, 0)
         return self._call(_by_point(inputs), amplitude, theta)
 
+    def affine(self, theta: Tensor, row: int) -> tuple[Tensor, Tensor]:
+        # There is no shift, and looking for one would run the model at a temperature of zero.
+        return torch.zeros_like(theta[:, row]), self._scale(theta, row)
+
     def _scale(self, theta: Tensor, row: int) -> Tensor:
         if row or self.pivot is None:
             return super()._scale(theta, row)

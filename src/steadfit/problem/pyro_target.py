@@ -1,8 +1,10 @@
 """Any Pyro model as a `Target`, with its discrete sites summed out by Pyro."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -10,6 +12,7 @@ import pyro
 import torch
 from pyro.infer.mcmc.util import initialize_model
 from pyro.ops.einsum import torch_log
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Normal
 from torch.overrides import TorchFunctionMode
@@ -46,6 +49,60 @@ def _batchable() -> Iterator[None]:
         yield
 
 
+def _initialized(model: Callable[..., Any], args: tuple, kwargs: dict, nesting: int | None) -> Any:
+    try:
+        with torch.enable_grad():
+            return initialize_model(model, args, kwargs, max_plate_nesting=nesting)
+    except RuntimeError as error:
+        if "Float" in str(error) and "Double" in str(error):
+            raise InputError(
+                "The Pyro model mixes float32 with float64. Call .double() on its data."
+            ) from error
+        raise
+
+
+def _moving_supports(
+    model: Callable[..., Any], args: tuple, kwargs: dict, point: dict[str, Tensor]
+) -> set[str]:
+    """The observed sites whose range depends on a latent one. A latent such site is refused."""
+    leaves = {name: value.detach().requires_grad_() for name, value in point.items()}
+    with torch.enable_grad(), pyro.validation_enabled(False):
+        trace = pyro.poutine.trace(pyro.condition(model, leaves)).get_trace(*args, **kwargs)
+        sites = ((name, node) for name, node in trace.nodes.items() if node["type"] == "sample")
+        moving = {name for name, node in sites if _moves(node["fn"])}
+    for name in sorted(moving & set(point)):
+        raise InputError(
+            f"The range of the site {name!r} depends on another site, and Pyro's samplers would "
+            "hold it fixed. Sample a fraction, as from Uniform(0, 1), and scale it."
+        )
+    return moving
+
+
+def _moves(distribution: Any) -> bool:
+    try:
+        support = distribution.support
+    except (AttributeError, NotImplementedError):  # A plate has none.
+        return False
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    ends = (getattr(support, name, None) for name in ("lower_bound", "upper_bound"))
+    return any(isinstance(end, Tensor) and end.requires_grad for end in ends)
+
+
+class _InsideSupport(Messenger):
+    """Makes the named sites impossible outside their range, which their densities do not."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+
+    def _pyro_post_sample(self, message: Any) -> None:
+        if message["name"] in self.names:
+            distribution = message["fn"]
+            outside = ~distribution.support.check(message["value"])
+            outside = outside & getattr(distribution, "_mask", True)
+            pyro.factor(f"{message['name']} in range", torch.where(outside, -math.inf, 0.0))
+
+
 class PyroTarget(Target):
     """Pyro's potential for one chain, run under `vmap`, so the model need not broadcast.
 
@@ -56,12 +113,13 @@ class PyroTarget(Target):
     def __init__(
         self, model: Callable[..., Any], args: tuple, kwargs: dict, max_plate_nesting: int | None
     ) -> None:
-        with torch.enable_grad():
-            initial, self.potential, self.transforms, trace = initialize_model(
-                model, args, kwargs, max_plate_nesting=max_plate_nesting
-            )
+        start = partial(_initialized, args=args, kwargs=kwargs, nesting=max_plate_nesting)
+        initial, self.potential, self.transforms, trace = start(model)
         if not initial:
             raise InputError("The Pyro model has no continuous latent site to sample.")
+        point = {name: self.transforms[name].inv(value) for name, value in initial.items()}
+        if moving := _moving_supports(model, args, kwargs, point):
+            self.potential = start(_InsideSupport(moving)(model))[1]
         self.shapes = {name: value.shape for name, value in initial.items()}
         centre, width = self._extent(model, args, kwargs, initial)
         pairs = enumerate(zip(centre, width, strict=True))

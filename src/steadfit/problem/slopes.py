@@ -18,7 +18,8 @@ from steadfit.problem.scores import curve_scores
 def applies(noise: Noise, rows: Observations) -> bool:
     """Whether each point counts once, with a Gaussian error in y alone and a fixed background."""
     plain = rows.x is None and rows.minus is None and rows.weight is None and not rows.correlated
-    return plain and noise.outliers != "offset" and (noise.scatter or rows.variance is not None)
+    has_noise = noise.scatter or rows.variance is not None
+    return plain and has_noise and noise.outliers in (None, "hogg", "uniform")
 
 
 class Total(torch.autograd.Function):

@@ -51,10 +51,15 @@ class Posterior(Result):
 
         That of a phase may cross an end of its range.
         """
+        chains = self.unwrapped_samples().items()
+        return {name: Interval(*quantiles(draws, tails(level))) for name, draws in chains}
+
+    def unwrapped_samples(self) -> dict[str, Tensor]:
+        """`samples`, with those of a phase joined up across the ends of its range."""
         chains = dict(self.samples)
         for name, turn in self.diagnostics.get("turns", {}).items():
             chains[name] = unwrapped(chains[name], turn, self.support[name]["lower"])
-        return {name: Interval(*quantiles(draws, tails(level))) for name, draws in chains.items()}
+        return chains
 
     def corner(
         self,

@@ -4,6 +4,7 @@ The result has every cell of the homework once, in the official order, with the 
 cells where they put them. So no edit, copy, move or deletion changes what is tested.
 """
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
@@ -13,6 +14,7 @@ from steadfit.course.grading.notebooks import Cell, Notebook, read_cell
 from steadfit.course.source import Homework, Part, Role, text_digest
 
 _LOCKED = (Role.TEXT, Role.GIVEN, Role.TEST)
+_DEFINITION = re.compile(r"(?m)^(?:import |from |def |class |@).*(?:\n+[ \t)].*)*")
 _REPAIRS = {
     "edited cells": "Changes to cells that were not yours to change were undone",
     "deleted cells": "Missing cells were put back",
@@ -163,7 +165,7 @@ def _align(
             if cell.source != anchors[cell.name].source:
                 extras[cell.name].append(replace(cell, name=""))
         elif not cell.name or _is_work(cell, parts) or _was_edited(parts[cell.name], cell):
-            extras[previous].append(replace(cell, name=""))
+            extras[previous] += _own_part(parts.get(cell.name), cell)
     return anchors, extras
 
 
@@ -178,8 +180,16 @@ def _restore(part: Part, submitted: Cell | None, repairs: dict[str, list[str]]) 
         return [official]
     repairs["edited cells"].append(part.name)
     # The edit may be an import that later answers need, or an answer typed into the question.
-    own = replace(submitted, name="")
-    return [official, own] if part.role is Role.TEXT else [own, official]
+    own = _own_part(part, submitted)
+    return [official, *own] if part.role is Role.TEXT else [*own, official]
+
+
+def _own_part(part: Part | None, cell: Cell) -> list[Cell]:
+    """A cell as the student's own. Of a check, only imports and definitions are no scratch work."""
+    source = cell.source
+    if part is not None and part.role is Role.TEST:
+        source = "\n".join(_DEFINITION.findall(source))
+    return [replace(cell, name="", source=source)] if source else []
 
 
 def _was_edited(part: Part, cell: Cell) -> bool:

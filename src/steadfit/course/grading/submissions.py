@@ -107,11 +107,14 @@ def _group(files: list[_File], homework: str) -> dict[tuple[str, str], list[_Fil
         depth += 1
     if depth and [file.path.stem for file in files if file.path.suffix == ".ipynb"] == [homework]:
         depth -= 1  # The first student's own folder is no wrapper.
-    inside = defaultdict(set)
+    inside: dict[str, set[str]] = defaultdict(set)
     for file in files:
         if len(parts := file.path.parts[depth:]) > 1 and not _owner(parts)[1]:
-            inside[parts[0]].add(_owner(parts[1:])[1])
-    downloads = {folder for folder, numbers in inside.items() if len(numbers - {""}) > 1}
+            inside[parts[0]] |= {_owner(parts[1:])[1]} - {""}
+    # A folder is no student's if it holds the uploads of several, or of one who is known.
+    known = {_owner(file.path.parts[depth:])[1] for file in files} - {""}
+    known.update(*(numbers for numbers in inside.values() if len(numbers) > 1))
+    downloads = {folder for folder, numbers in inside.items() if numbers & known}
     groups = defaultdict(list)
     for file in files:
         parts = file.path.parts[depth:]

@@ -21,6 +21,7 @@ from steadfit.io.tables.source import Source
 from steadfit.io.tables.table import Table
 
 _DESCRIPTION = re.compile(r"(?im)^Byte-by-byte Description of file:(.*)$")
+_NULL = re.compile(r"(?:\S*\? ?)?= ?(\S+)")  # in the forms that astropy leaves in the description
 _SEXTRACTOR = re.compile(r"# {3}1 [A-Z][A-Z0-9_]*( .*)?\n+# +\d+ [A-Z]")
 _IPAC_HEADER_LINES = 4  # at most, between bars; its rows have none
 _NOT_READ = {
@@ -132,12 +133,19 @@ def _read_fits(source: Source, hdu: int | str | None) -> Any:
             raise ValueError("it has no table." if hdu is None else f"hdu {hdu!r} is no table.")
         rows, gaps = chosen[0].data, {}
         for column in rows.columns:
-            if isinstance(column.null, int) and (column.bscale or column.bzero):
+            if isinstance(column.null, int) and _is_unscaled_null(column):
                 gaps[column.name], column.null = np.asarray(rows)[column.name] == column.null, None
         table = AstropyTable.read(hdus, format="fits", hdu=hdu, unit_parse_strict="silent")
     for name, gap in gaps.items():
         table[name] = MaskedColumn(table[name], mask=gap)
     return table
+
+
+def _is_unscaled_null(column: Any) -> bool:
+    """For an unsigned column astropy writes the scaled value, and others an end of the range."""
+    if column.bscale in (None, "", 1) and column.bzero in (2**15, 2**31, 2**63):
+        return column.null < 0 or column.null == column.bzero - 1
+    return bool(column.bscale or column.bzero)
 
 
 def _read_votable(source: Source, hdu: int | str | None) -> Any:
@@ -169,7 +177,8 @@ def _read_text(source: Source, kind: str, readme: Path | None) -> Any:
     table = reader.read(lines)
     for column in reader.header.cols:
         # Astropy compares text, so that "?=-99" would miss a cell of -99.0.
-        null = to_number(getattr(column, "null", None) or "", ".")
+        said = _NULL.match(column.description or "")
+        null = to_number(said[1] if said else getattr(column, "null", None) or "", ".")
         if null is not None and (cells := table[column.name]).dtype.kind in "fi":
             table[column.name] = MaskedColumn(cells, mask=np.ma.filled(cells == null, True))
     return table

@@ -8,6 +8,7 @@ import numpy as np
 
 from steadfit.data.units import error_in_unit, error_scale
 from steadfit.errors import InputError
+from steadfit.io.tables.names import band_as_unit
 from steadfit.io.tables.selection import Numbers, Selection
 
 _FOR_ERRORS_ONLY = re.compile(r"(?i)%|mmag|pp[mt]|(rel|frac).*")
@@ -37,7 +38,9 @@ def with_errors(selection: Selection, column: Numbers, spec: Any, argument: str)
     if column.unit is None and isinstance(sides[0], str):
         # A column without a unit takes that of its errors: "V" beside "error (mag)".
         unit = selection.unit(selection.table.find(sides[0]))
-        column = column if _FOR_ERRORS_ONLY.fullmatch(str(unit)) else replace(column, unit=unit)
+        if not _FOR_ERRORS_ONLY.fullmatch(str(unit)):
+            own = band_as_unit(column.label, unit)
+            column = replace(column, unit=unit if own is None else own)
     errors = tuple(
         _from_column(selection, side, argument, column, is_minus=is_pair and at == 0)
         if isinstance(side, str)
@@ -59,6 +62,8 @@ def _from_column(
 ) -> np.ndarray:
     at = selection.table.find(name)
     errors = selection.unsigned(at, _SIGNED)
+    if errors.unit is None:
+        errors = replace(errors, unit=band_as_unit(errors.label, column.unit))
     values = errors.values
     if is_minus and not (values > 0).any():  # archives write the lower error as a negative number
         values = np.abs(values)

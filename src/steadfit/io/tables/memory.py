@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from steadfit.data import as_tensor
-from steadfit.data.units import split_unit
+from steadfit.data.units import split_unit, unit_of
 from steadfit.errors import InputError
 from steadfit.io.tables.cells import TEXT
 from steadfit.io.tables.names import unit_in_name
@@ -85,7 +85,7 @@ def _named_columns(table: Any) -> tuple[list[str], list[Any]]:
 
 def _joined(name: Any, column: Any) -> Any:
     """A list of quantities as one quantity, and any other column as it is."""
-    if not (isinstance(column, list | tuple) and column and hasattr(column[0], "unit")):
+    if not (isinstance(column, list | tuple) and column and unit_of(column[0]) is not None):
         return column
     numbers, unit = split_unit(column, f"column {name!r}", "cpu")
-    return numbers.numpy() if unit is None else numbers.numpy() * unit
+    return numbers.numpy() * unit

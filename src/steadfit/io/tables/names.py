@@ -11,8 +11,8 @@ _WITH_UNIT = re.compile(
 _FUNCTION = re.compile(r"(?i)(log|log10|lg|ln|exp|sqrt|sin|cos|tan|abs)$")
 _POSITION = re.compile(r"(?i)col([1-9]\d*)")
 _REMARK = re.compile(
-    r"(?i)(?<![\w.+-])\d*[\s-]*(sig\w*|σ)|\d\s*%|[,;]|^[-+±]$"
-    r"|\b(stat|sys|tot|rms|std|err|obs|up|low|plus|minus|rel(?=\S*\s*%))[a-z]*\.?"
+    r"(?i)[-+±]?\d*[\s_-]*(sig|σ)\w*|\d+\s*%|^[-+±]$|\brel\S*(?=\s*%)"
+    r"|(?<![a-z])(stat|sys|tot|rms|std|err|obs|up|low|plus|minus)[a-z]*\.?"
 )
 # A band or an aperture, as in S(1.4GHz). CDS's "0.1nm" and "10-6m" are units.
 _BAND = re.compile(
@@ -44,7 +44,9 @@ def matches(wanted: str, names: Sequence[str]) -> list[int]:
     forms: tuple[Callable[[str], str], ...] = (str, loose)
     for form in forms:
         target = form(wanted)
-        for candidates in (names, (split_name(name)[0] for name in names)):
+        bare = (split_name(name)[0] for name in names)
+        barer = (split_name(split_name(name)[0])[0] for name in names)
+        for candidates in (names, bare, barer):
             if found := [at for at, name in enumerate(candidates) if form(name) == target]:
                 return found
     return []
@@ -81,21 +83,33 @@ def are_units(cells: Sequence[str]) -> bool:
 
 
 def unit_in_name(name: str) -> Any:
-    """The unit in a column's name, unless the brackets hold a remark: "error (1 sigma)"."""
-    text = split_name(name)[1]
+    """The unit in a column's name, unless the brackets hold a band or a remark: "e (1 sigma)"."""
+    rest, text = split_name(name)
     if not text and (suffix := _JANSKY_SUFFIX.search(name)):
         # In capitals, milli could be mega. That stays an unknown unit, which scales to no other.
         text = suffix["prefix"] + ("JY" if suffix["prefix"].isupper() else "Jy")
-    return stated_unit(text)
+    unit = None if _BAND.fullmatch(text) else stated_unit(text)
+    return unit_in_name(rest) if unit is None and rest != name else unit
+
+
+def band_as_unit(name: str, beside: Any) -> Any:
+    """What looks like a band, if it is a size of the unit `beside` it: 0.001 arcsec, by arcsec."""
+    text = split_name(name)[1]
+    band = parse_unit(text) if beside is not None and _BAND.fullmatch(text) else None
+    return band if band is not None and band.is_equivalent(beside) else None
 
 
 def stated_unit(text: str) -> Any:
-    """The unit in what a header says of a column. A number, a band or a remark is none."""
-    if not re.search(r"[^\d\s.]", text) or _BAND.fullmatch(text):
+    """The unit in what a header says of a column. A number or a mere remark is none."""
+    if not re.search(r"[^\d\s.]", text):
         return None
-    unit = parse_unit(text)
-    if not (_is_unknown(unit) and _REMARK.search(text.strip(","))):
+    if not _is_unknown(unit := parse_unit(text)):
         return unit
-    rest = _REMARK.sub(" ", text).strip()
-    unit = parse_unit(rest) if re.search(r"[^\W\d]{2}|%|^[KmsA]$", rest) else None
-    return None if _is_unknown(unit) else unit
+    pieces = (
+        _REMARK.sub(" ", piece).strip().removeprefix("in ") for piece in re.split("[,;]", text)
+    )
+    # Most single letters are units, but here they are more likely to be bands.
+    units = [parse_unit(piece) for piece in pieces if re.search(r"[^\W\d]\S|%|^[KmsA]$", piece)]
+    if len(known := [each for each in units if not _is_unknown(each)]) == 1:
+        return known[0]
+    return None if _REMARK.search(text) and not known else unit
