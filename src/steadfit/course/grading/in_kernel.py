@@ -2,6 +2,7 @@
 
 import builtins
 import importlib
+import re
 import resource
 import sys
 from collections import OrderedDict, defaultdict
@@ -11,6 +12,7 @@ from typing import Any
 
 LARGEST_KEPT = 200_000
 """The contents of longer arrays and lists are not remembered."""
+_HISTORY = re.compile(r"In|Out|_[iod]h|_\d*|__.*")  # IPython's own variables
 
 _namespaces: dict[str, dict[str, Any]] = {}
 _contents: dict[str, list[tuple[Any, Any]]] = {}
@@ -19,7 +21,7 @@ _contents: dict[str, list[tuple[Any, Any]]] = {}
 def remember(question: str, namespace: dict[str, Any]) -> None:
     """Keep the variables as they are at a question's checks, for later cells may change them."""
     _namespaces[question] = dict(namespace)
-    own = [v for name, v in namespace.items() if name[:1] != "_" and name not in ("In", "Out")]
+    own = [v for name, v in namespace.items() if not _HISTORY.fullmatch(name)]
     _contents[question] = list(_with_copies(own, {id(namespace)}))
 
 

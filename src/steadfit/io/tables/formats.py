@@ -178,7 +178,9 @@ def _read_text(source: Source, kind: str, readme: Path | None) -> Any:
     for column in reader.header.cols:
         # Astropy compares text, so that "?=-99" would miss a cell of -99.0.
         said = _NULL.match(column.description or "")
-        null = to_number(said[1] if said else getattr(column, "null", None) or "", ".")
+        null = to_number(
+            (said[1] if said else getattr(column, "null", None) or "").rstrip(",;"), "."
+        )
         if null is not None and (cells := table[column.name]).dtype.kind in "fi":
             table[column.name] = MaskedColumn(cells, mask=np.ma.filled(cells == null, True))
     return table
