@@ -16,10 +16,10 @@ from steadfit.estimation.search import Found, search
 from steadfit.estimation.starts import Starts
 from steadfit.estimation.uncertainty import solution
 from steadfit.problem.build import Setup, require_data, setup
-from steadfit.problem.centring import phase_at_zero
 from steadfit.problem.curves import FunctionCurve
 from steadfit.problem.pointwise import CURVED, too_curved
 from steadfit.problem.problem import Problem
+from steadfit.problem.quadrature import phase_at_zero
 from steadfit.results.estimate import Estimate, criteria
 from steadfit.results.prediction import Predictor
 from steadfit.runtime import scoped

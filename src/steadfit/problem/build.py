@@ -15,7 +15,7 @@ from steadfit.data import Data, anywhere
 from steadfit.data.chunked import ChunkedCatalogue
 from steadfit.data.units import require_unambiguous
 from steadfit.errors import InputError, NoDataError
-from steadfit.problem.centring import Centring, Quadrature, distances, quadratures
+from steadfit.problem.centring import Centring
 from steadfit.problem.coordinates import Block, Flat, Folded, Fraction, Positive
 from steadfit.problem.curves import PRIOR_WIDTH, Curve, FunctionCurve, LinearCurve, ScaledCurve
 from steadfit.problem.cycles import Phase, phases, uniform_ranges
@@ -26,6 +26,7 @@ from steadfit.problem.observations import Observations, filled, observe
 from steadfit.problem.priors import Prior, PriorSet, checked_priors, require_priors
 from steadfit.problem.probing import examine
 from steadfit.problem.problem import Problem, curve_inputs
+from steadfit.problem.quadrature import Quadrature, distances, quadratures
 from steadfit.problem.scales import Scales, central_x, scales
 from steadfit.problem.signature import model_name, parameter_names, shared_constants
 from steadfit.problem.signed import PartlySigned
