@@ -51,7 +51,8 @@ class Emulator(Target):
     """A target's prior, and a polynomial in whitened numbers fitted to its log likelihood."""
 
     def __init__(self, target: Target, gaussian: Mixture, degree: int, pool: Pool) -> None:
-        self.target, self.priors = target, target.priors
+        """`gaussian` matches the posterior in the target's `smoothed` numbers."""
+        self.target, self.priors, self.vanishing = target, target.priors, target.vanishing
         self.centre = gaussian.means[:, 0]
         self.whitening = torch.linalg.inv(gaussian.roots[:, 0])
         # Each term is a product of two shorter ones, so that a matrix product does the work.
@@ -65,9 +66,12 @@ class Emulator(Target):
         self.cost = 2.0 * self.size
         self.error, self.shift = self._fit(pool)
 
+    def whitened(self, u: Tensor) -> Tensor:
+        return self.whitening @ (self.target.smoothed(u) - self.centre)
+
     def _features(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The shorter products (features, draws), and how many times out of reach each draw is."""
-        z = (self.whitening @ (u - self.centre))[0]
+        z = self.whitened(u)[0]
         excess = (z.square().sum(0) / (self.dim**0.5 + REACH) ** 2).clamp(min=1).sqrt()
         z = torch.cat([torch.ones_like(z[:1]), z / excess])
         return math.prod((z[rows] for rows in self.halves[1:]), start=z[self.halves[0]]), excess
@@ -77,7 +81,7 @@ class Emulator(Target):
         that are made on leaving out each draw."""
         features, excess = self._features(pool.u)
         exact = (pool.log_density - self.log_prior(pool.u))[0]
-        self.top = exact[pool.log_density.argmax()]
+        self.top, self.highest_density = exact[pool.log_density.argmax()], pool.log_density.max()
         log_shares = pool.log_weights[0].log_softmax(0)
         root = (log_shares / 2).exp() * (excess == 1)
         design = (features[self.left] * features[self.right] * root).T
@@ -109,7 +113,7 @@ class Emulator(Target):
     def holds_at(self, u: Tensor) -> bool:
         """Whether it is near the truth at those of the points u where the density matters."""
         exact, emulated = self.target.log_density(u), self.log_density(u)
-        drop = self.log_density(self.centre) - torch.maximum(exact, emulated)
+        drop = self.highest_density - torch.maximum(exact, emulated)
         near = (exact - emulated).abs() < FAR_ERROR + FAR_SLOPE * drop
         return bool((near | (drop > NEGLIGIBLE_DROP + self.dim)).all())
 
@@ -141,6 +145,8 @@ def emulator(target: Target, population: Population, least: int, most: int) -> E
     if target.cost < LEAST_COST:
         return None
     gaussian = population.as_one_component()
+    if target.vanishing is not None:
+        gaussian = Mixture.matching(target.smoothed(population.u))
     # In many dimensions, a proposal that is much wider wastes nearly all of its draws.
     widening = min(WIDENING, 1 + 2 / target.dim)
     parts = [population.mixture.widened(widening), tails_for(target, population)]
@@ -172,7 +178,7 @@ def emulated_sample(stand_in: Emulator, population: Population, draws: int) -> D
     """Trusted draws, with the emulator's error counted in, or None."""
     result = importance_sample(stand_in, replace(population), draws)
     # The furthest draws would show an edge in the likelihood, and the centres another mode.
-    z = stand_in.whitening @ result.u
+    z = stand_in.whitened(result.u)
     furthest = weights.take(result.u, torch.cat([z.argmax(2), z.argmin(2)], 1))
     tails = tails_for(stand_in.target, population)
     centres = torch.cat([population.mixture.means, tails.means], 1)[..., 0].mT

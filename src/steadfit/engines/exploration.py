@@ -11,6 +11,7 @@ from steadfit.engines.aliasing import aliases
 from steadfit.engines.curvature import inverse_root
 from steadfit.engines.feature_modes import elsewhere, indispensable, on_features, with_rivals
 from steadfit.engines.hunting import hunt, rival_modes, with_twins
+from steadfit.engines.importance import with_long_tail
 from steadfit.engines.mixture import Mixture, root_of
 from steadfit.engines.modes import (
     NEGLIGIBLE,
@@ -41,6 +42,7 @@ SETTLED_WIDTH = 0.4
 UNCONSTRAINED_WIDTH = 0.3
 NUDGE, JITTER = 0.01, 0.1
 """The likelihood is rough if a nudge of this many widths changes its logarithm by more."""
+LONG_TAIL_SHARE = 0.25
 CHEAP_COST = 400
 HIDDEN_EVIDENCE = 0.5
 """Modes that raise ln Z by more than this were missed by the population."""
@@ -187,8 +189,8 @@ def _by_tempering(target: Target, count: int, shortcuts: bool) -> tuple[Populati
     slow = len(rungs) == 1 and target.annealed(None) is not None
     if shortcuts and slow and (sketch := target.sketch()) is not None:
         population = temper(from_prior_to(sketch), from_prior(sketch, count))
-        if _constrained(population):
-            return temper(Path(target, sketch), population), False
+        if _constrained(sketch, population):
+            return _caught_up(target, temper(Path(target, sketch), population)), False
         if (found := _by_placing(target, population.u)) is not None:
             return found, True
     population = temper(from_prior_to(rungs[0]), from_prior(rungs[0], count))
@@ -204,7 +206,20 @@ def _by_tempering(target: Target, count: int, shortcuts: bool) -> tuple[Populati
             chosen = torch.randperm(population.u.shape[2])[:fewer]
             population = replace(population, u=population.u[..., chosen])
         population = temper(Path(rung, rungs[level - 1]), population)
-    return population, False
+    return _caught_up(target, population) if shortcuts else population, False
+
+
+def _caught_up(target: Target, population: Population) -> Population:
+    """The population or, if it lags far behind a shrinking scatter, one about the mode."""
+    single = target.objects == 1 and population.mixture.components == 1
+    if target.vanishing is None or not (single and target.differentiable):
+        return population
+    if _weighted_from(target, population.mixture, _check_count(target))[1] > SOME_MODES_SHARE:
+        return population
+    found = around(target, near_mode(target, population.u.mean(2), iterations=30))
+    if found is None or found.log_evidence < population.log_evidence:
+        return population
+    return replace(found, history=population.history, acceptance=population.acceptance)
 
 
 def _up_the_ladder(rungs: Sequence[Target], start: Tensor, iterations: int) -> Optimum:
@@ -215,17 +230,22 @@ def _up_the_ladder(rungs: Sequence[Target], start: Tensor, iterations: int) -> O
     return optimum
 
 
-def _constrained(population: Population) -> bool:
+def _constrained(target: Target, population: Population) -> bool:
     """Whether a tempered population is much narrower than the prior in every direction."""
     prior, present = population.history[0].roots, Mixture.matching(population.u).roots
+    if target.vanishing is not None:
+        present[:, :, target.vanishing] = 0.0  # No number of points narrows its logarithm.
     shrinkage = torch.linalg.solve_triangular(prior, present, upper=False)
     return float(torch.linalg.matrix_norm(shrinkage, 2)) <= SETTLED_WIDTH
 
 
 def _settled(target: Target, population: Population) -> bool:
     """Whether the data so far give one nearly Gaussian mode, and constrain every direction."""
-    if not _constrained(population):
+    if not _constrained(target, population):
         return False
+    if target.vanishing is not None and population.mixture.components == 1:
+        # The cloud is skewed, and may lag far behind a shrinking scatter. A climb catches up.
+        return True
     count = min(_check_count(target), 512)
     return _weighted_from(target, Mixture.matching(population.u), count)[1] > SETTLED_SHARE
 
@@ -299,5 +319,6 @@ def around(target: Target, optimum: Optimum) -> Population | None:
     if failed.any() or not optimum.converged.all():
         return None
     mixture = Mixture.single(optimum.u, root_of(torch.cholesky_inverse(root)))
-    population, efficiency = _weighted_from(target, mixture, _check_count(target))
-    return population if efficiency > ONE_MODE_SHARE else None
+    proposal = with_long_tail(target, mixture, mixture, LONG_TAIL_SHARE)
+    population, efficiency = _weighted_from(target, proposal, _check_count(target))
+    return replace(population, mixture=mixture) if efficiency > ONE_MODE_SHARE else None

@@ -25,6 +25,8 @@ PATCHED_K = 0.6
 RIDGE_COMPONENTS = 12
 """A posterior that needs this many components is probably a thin, curved ridge."""
 PATCHES = 4
+MEASURED_WIDTH, LONG_TAIL = 0.1, 1.5
+"""In the logarithm of a width: the error of one that is far from zero, and its tail's scale."""
 
 
 def tails_for(target: Target, population: Population) -> Mixture:
@@ -32,8 +34,10 @@ def tails_for(target: Target, population: Population) -> Mixture:
     history = population.history
     if not history:
         if target.dim >= 10:
-            return population.mixture.widened(1 + 2 / target.dim**0.5)
-        return population.as_one_component().widened(1.5)
+            wide = population.mixture.widened(1 + 2 / target.dim**0.5)
+        else:
+            wide = population.as_one_component().widened(1.5)
+        return with_long_tail(target, population.mixture, wide, 2 / 3)
     tails = [
         history[place] for place in sorted({round(f * (len(history) - 1)) for f in (0.5, 0.8)})
     ]
@@ -43,6 +47,17 @@ def tails_for(target: Target, population: Population) -> Mixture:
     if remote is not None:
         tails.append(Mixture.single(remote[0], torch.diag_embed(remote[1])))
     return Mixture.blend(tails, [1.0] * len(tails))
+
+
+def with_long_tail(target: Target, core: Mixture, proposal: Mixture, share: float) -> Mixture:
+    """The proposal, with a `share` for the core drawn out far down a `vanishing` width."""
+    row = target.vanishing
+    if row is None or not (core.roots[:, :, row].norm(dim=2) > MEASURED_WIDTH).any():
+        return proposal
+    means, roots = core.means.clone(), core.roots.clone()
+    means[:, :, row] -= LONG_TAIL
+    roots[:, :, row, row] += LONG_TAIL
+    return Mixture.blend([proposal, Mixture(core.log_weights, means, roots)], [1 - share, share])
 
 
 def with_tails(core: Mixture, tails: Mixture) -> Mixture:

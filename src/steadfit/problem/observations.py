@@ -64,6 +64,7 @@ class Observations:
         """The same points, each counted `weight` times."""
         reweighted = copy.copy(self)
         reweighted.weight = weight
+        vars(reweighted).pop("typical_variance", None)
         return reweighted
 
     @cached_property
@@ -180,7 +181,7 @@ class Observations:
         """The number of points of each object, (objects or 1,)."""
         return self.total(self.y.new_ones(1, 1, 1))[:, 0]
 
-    @property
+    @cached_property
     def typical_variance(self) -> Tensor:
         """Of the error bars, (objects or 1, 1): the geometric mean, which no one point sways."""
         logs = self.total_variance(None).clamp(min=1e-300).log()

@@ -123,6 +123,17 @@ class Problem(Target):
         values = self.public(self.priors.constrain(u))
         return values if self.dim == values.shape[1] else values[:, self.priors.free_rows]
 
+    @property
+    def vanishing(self) -> int | None:  # type: ignore[override]
+        fitted = self.noise.scatter and "scatter" in self.priors.free
+        return self.curve_dim if fitted and self.rows.variance is not None else None
+
+    def smoothed(self, u: Tensor) -> Tensor:
+        if (row := self.vanishing) is None:
+            return u
+        variance = self.split(u)[1]["scatter"].square() + self.rows.typical_variance
+        return torch.cat([u[:, :row], variance.log().unsqueeze(1), u[:, row + 1 :]], 1)
+
     def curve_at(self, theta: Tensor) -> tuple[Tensor, Tensor | None]:
         return curve_at(self.curve, self.inputs, theta)
 

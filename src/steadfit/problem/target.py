@@ -55,6 +55,8 @@ class Target:
     """Whether it is one object, with `placements` that may lead to all of its modes."""
     periodic: Sequence[int] = ()
     """The numbers along which a mode may have aliases."""
+    vanishing: int | None = None
+    """The number for a width that the data may allow to be zero: a long tail in its logarithm."""
     has_rivals: bool = False
     """Whether `rivals` must always be tried, because tempering is known to miss a mode."""
 
@@ -92,6 +94,10 @@ class Target:
     def reported(self, u: Tensor) -> Tensor:
         """The free parameters as the user sees them, in the shape of `u`."""
         return self.priors.constrain(u)[:, self.priors.free_rows]
+
+    def smoothed(self, u: Tensor) -> Tensor:
+        """Other numbers for u, in its shape, in which the likelihood is nearer to a polynomial."""
+        return u
 
     def remote_mode(self, centre: Tensor, width: Tensor) -> tuple[Tensor, Tensor] | None:
         """The centre and width (objects, dim) of a mode known in advance, given the prior's."""
