@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch.distributions import Beta, LogNormal, Normal
+from torch.distributions import Beta, HalfNormal, LogNormal, Normal
 
 import steadfit as sf
 
@@ -35,8 +35,9 @@ def spectrum(names):
 
 
 class Case:
-    """`curve` is "linear", "decay" or "lines"; `noise` is "plain", "covariance", "limits" or
-    "outliers". Each of the curve's parameters has the prior Normal(guess, doubt)."""
+    """`curve` is "linear", "decay" or "lines"; `noise` is "plain", "covariance", "limits",
+    "outliers", or "scatter" for one that is fitted but truly zero.
+    Each of the curve's parameters has the prior Normal(guess, doubt)."""
 
     def __init__(self, curve, noise, points, parameters):
         self.curve, self.noise, self.points, self.parameters = curve, noise, points, parameters
@@ -92,7 +93,8 @@ class Case:
     def priors(self):
         pairs = zip(self.names, self.guess.tolist(), self.doubt.tolist(), strict=True)
         own = {name: Normal(guess, doubt) for name, guess, doubt in pairs}
-        return own | (OUTLIER_PRIORS if self.noise == "outliers" else {})
+        noise = {"outliers": OUTLIER_PRIORS, "scatter": {"scatter": HalfNormal(2.0)}}
+        return own | noise.get(self.noise, {})
 
     # The rest is for the peers. `xp` is NumPy, JAX or PyTensor, and theta is (..., parameters).
 
@@ -136,6 +138,9 @@ class Case:
         if self.noise == "limits":
             detected, limits = (z[..., np.flatnonzero(rows)] for rows in (~self.upper, self.upper))
             return log_ndtr(limits).sum(-1) - (detected * detected).sum(-1) / 2
+        if self.noise == "scatter":
+            excess = 1 + xp.exp(2 * theta[..., -1, None]) / self.errors**2
+            return -(z * z / excess + xp.log(excess)).sum(-1) / 2
         if self.noise != "outliers":
             return -(z * z).sum(-1) / 2
         logit, mean, log_scale = (theta[..., self.parameters + k, None] for k in range(3))
@@ -150,4 +155,6 @@ class Case:
             logit, mean, log_scale = (theta[..., self.parameters + k] for k in range(3))
             prior += logit - 10 * xp.log1p(xp.exp(logit))
             prior -= ((mean / 30) ** 2 + (log_scale - 3) ** 2) / 2
+        if self.noise == "scatter":
+            prior += theta[..., -1] - xp.exp(2 * theta[..., -1]) / 8
         return prior + self.log_likelihood(xp, log_ndtr, theta)

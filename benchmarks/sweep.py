@@ -26,6 +26,9 @@ CASES = [
     ("linear", "outliers", 500, 30),
     ("linear", "outliers", 3000, 100),
     ("linear", "outliers", 30_000, 2),
+    ("linear", "scatter", 300, 2),
+    ("linear", "scatter", 20_000, 25),
+    ("linear", "scatter", 50_000, 4),
     ("decay", "plain", 50, 2),
     ("decay", "plain", 100_000, 2),
     ("decay", "plain", 10_000_000, 2),
@@ -46,6 +49,8 @@ def peer_draws(case, post):
     draws = np.column_stack([values.numpy() for values in post.samples.values()])
     if case.noise == "outliers":
         draws[:, -3], draws[:, -1] = special.logit(draws[:, -3]), np.log(draws[:, -1])
+    if case.noise == "scatter":
+        draws[:, -1] = np.log(draws[:, -1])
     return draws
 
 
@@ -78,8 +83,8 @@ def ours(case):
     seeds = iter(range(5))
 
     def run():
-        options = {"priors": case.priors(), "outliers": case.noise == "outliers"}
-        return sf.fit(case.model, case.data(), seed=next(seeds), **options)
+        options = {name: case.noise == name for name in ("outliers", "scatter")}
+        return sf.fit(case.model, case.data(), priors=case.priors(), seed=next(seeds), **options)
 
     return timed(run, 5 if case.points * case.parameters < 10**5 else 1)
 

@@ -147,6 +147,7 @@ def emulator(target: Target, population: Population, least: int, most: int) -> E
     gaussian = population.as_one_component()
     if target.vanishing is not None:
         gaussian = Mixture.matching(target.smoothed(population.u))
+        gaussian.roots[:, :, target.vanishing] *= 2  # It is one-sided, so it needs more reach.
     # In many dimensions, a proposal that is much wider wastes nearly all of its draws.
     widening = min(WIDENING, 1 + 2 / target.dim)
     parts = [population.mixture.widened(widening), tails_for(target, population)]
