@@ -12,12 +12,7 @@ import torch
 from torch import Tensor
 
 from steadfit.problem.curves import FunctionCurve, jacobian
-from steadfit.problem.cycles import (
-    Phase,
-    ends,
-    phases,
-    turns,
-)
+from steadfit.problem.cycles import Phase, ends, phases, turns
 from steadfit.problem.problem import Problem
 from steadfit.problem.quadrature import Quadrature
 

@@ -83,8 +83,9 @@ def _quadratures(
     angles, slopes = turning(curve, outer, theta)
     lever, spread = levers(slopes)[:, 0], torch.tensor([_spread(priors.get(n)) for n in names])
     hopeless = ((lever > HOPELESS) & (slopes[:, 0, 0].abs() * spread > LOOSE_TURNS)).any(1)
-    for row, cycle in cycles(curve, x, theta).items():
-        if hopeless[cycle.operation] and circular_centre(priors.get(names[row])) is not None:
+    circular = [name for name, prior in priors.items() if circular_centre(prior) is not None]
+    for row, cycle in cycles(curve, x, theta).items() if circular else ():
+        if hopeless[cycle.operation] and names[row] in circular:
             raise phase_at_zero(names[row])
     found: list[Quadrature] = []
     matches = _in_quadrature(curve, outer, theta, angles[..., 0])
