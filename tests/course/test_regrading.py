@@ -210,3 +210,10 @@ def test_a_stray_file_does_not_merge_the_class(homework, tmp_path):
         students(room.hand_in(tmp_path / "flat", late))
     room.hand_in(tmp_path / "lone" / "ab123", {room.NAME: late["late"]})
     assert students(tmp_path / "lone") == ["ab123"]
+
+
+def test_names_that_differ_only_by_an_accent_keep_their_own_keys(homework, tmp_path):
+    students = [Submission("José", "s1", "", None), Submission("Jose", "s2", "", None)]
+    room.write_rows(tmp_path / "marks.csv", [override("Jose", "mean", "1") | {"key": "s1"}])
+    with pytest.raises(InputError, match="the key is not that of"):
+        MarkSheet(tmp_path / "marks.csv", homework, students)

@@ -53,15 +53,17 @@ class MarkSheet:
         self._points = {part.name: part.points for part in homework.questions}
         self._rows: dict[tuple[str, str], dict[str, str]] = {}
         keys = {canonical(one.student): one.key for one in submissions}
-        alike = defaultdict(set)
+        same, alike = defaultdict(set), defaultdict(set)
         for one in submissions:
+            same[unpadded(canonical(one.student))].add(one.key)
             alike[_roughly(one.student)].add(one.key)
         known = {one.key for one in submissions}
         table = read_table(path, ("student", "question", "mark")) if path.exists() else {}
         for line, row in table.items():
-            possible = alike[_roughly(row["student"])]
+            name = canonical(row["student"])
+            possible = same[unpadded(name)] or alike[_roughly(name)]
             only = next(iter(possible)) if len(possible) == 1 else ""
-            row["key"] = row.get("key") or keys.get(canonical(row["student"]), only)
+            row["key"] = row.get("key") or keys.get(name, only)
             if possible and row["key"] in known - possible:
                 raise InputError(
                     f"{path}, line {line}: the key is not that of {row['student']}. "
